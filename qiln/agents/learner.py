@@ -54,7 +54,7 @@ class Learner:
         (loss, (scores, online)), gradients = jax.value_and_grad(loss_of, has_aux=True)(
             state.online.params
         )
-        return gradients, Outcome(loss, optax.tree.norm(gradients), scores), online
+        return gradients, Outcome(loss, jnp.sqrt(sum(jnp.vdot(x, x) for x in jax.tree.leaves(gradients))), scores), online
 
     def update(
         self, state: LearnerState, batch: Batch, keys: Keys, step: Array

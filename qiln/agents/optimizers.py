@@ -87,18 +87,23 @@ class RMSprop(Optimizer):
     def direction(self) -> optax.GradientTransformation:
         """Optax's own subtracts two moments, and a steady gradient rounds that below zero."""
         decay = self.rmsprop_decay
+        share = (1 - decay) / decay if decay else 0  # Of a squared distance to the new mean.
+
+        def in_turn(moment: PyTree) -> PyTree:
+            """Later steps read the new moment, so XLA keeps no copy of the old one."""
+            return jax.tree.map(jax.lax.optimization_barrier, moment)
 
         def init(params: PyTree) -> PyTree:
             return {name: optax.tree.zeros_like(params) for name in ("mean", "variance")}
 
         def update(gradients: PyTree, state: PyTree, _: PyTree = None) -> tuple[PyTree, PyTree]:
-            errors = optax.tree.sub(gradients, state["mean"])
-            mean = optax.tree.add_scale(state["mean"], 1 - decay, errors)
+            mean = in_turn(optax.tree.update_moment(gradients, state["mean"], decay, 1))
             variance = jax.tree.map(
-                lambda before, error: decay * (before + (1 - decay) * error**2),
+                lambda before, error: decay * before + share * error**2,
                 state["variance"],
-                errors,
+                optax.tree.sub(gradients, mean),
             )
+            variance = in_turn(variance)
             direction = jax.tree.map(
                 lambda x, spread: x / (jnp.sqrt(spread) + self.rmsprop_epsilon), gradients, variance
             )

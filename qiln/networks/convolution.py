@@ -3,14 +3,18 @@
 - `native`: XLA's convolution.
 - `folded`: the same, after a strided one's pixels are moved into channels. GPUs' matrix units sit
   idle on the few channels of a picture.
-- `matmul`: folded, then slices and a matrix product. On a CPU the gradient of XLA's convolution
+- `matmul`: folded, then patches and a matrix product. On a CPU the gradient of XLA's convolution
   takes a path ten times slower inside a compiled loop.
 """
 
 import jax
 import jax.numpy as jnp
+from jax.lax import optimization_barrier as written_out
 
+from qiln.networks.products import multiply
 from qiln.types import Array
+
+_FEW_CHANNELS = 16
 
 
 def convolve(x: Array, kernel: Array, stride: int, padding: str, form: str) -> Array:
@@ -20,7 +24,7 @@ def convolve(x: Array, kernel: Array, stride: int, padding: str, form: str) -> A
     """
     size = len(kernel)
     pads = jax.lax.padtype_to_pads(x.shape[1:3], (size, size), (stride, stride), padding.upper())
-    if form == "matmul" or (form == "folded" and stride > 1 and x.shape[-1] < 16):
+    if form == "matmul" or (form == "folded" and stride > 1 and x.shape[-1] < _FEW_CHANNELS):
         x, kernel = _fold(jnp.pad(x, [(0, 0), *pads, (0, 0)]), stride), _fold(kernel, stride, 0)
         stride, pads = 1, [(0, 0), (0, 0)]
     if form == "matmul":
@@ -42,7 +46,28 @@ def _fold(x: Array, block: int, axis: int = 1) -> Array:
 def _multiply_patches(x: Array, kernel: Array) -> Array:
     size = len(kernel)
     rows, columns = x.shape[1] - size + 1, x.shape[2] - size + 1
-    shifts = [x[:, i : i + rows, j : j + columns] for i in range(size) for j in range(size)]
+    if x.shape[-1] < _FEW_CHANNELS:
+        patches = _gather_patches(x, size)
+    else:
+        shifts = [x[:, i : i + rows, j : j + columns] for i in range(size) for j in range(size)]
+        patches = jnp.concatenate(shifts, -1)
     matrix = kernel.reshape(-1, kernel.shape[-1])
-    patches = jnp.concatenate(shifts, -1).reshape(-1, len(matrix))
-    return (patches @ matrix).reshape(len(x), rows, columns, -1)
+    return multiply(patches.reshape(-1, len(matrix)), matrix).reshape(len(x), rows, columns, -1)
+
+
+def _gather_patches(x: Array, size: int) -> Array:
+    """Copies each line of a patch at once, where slices would copy pixel by pixel.
+
+    Its gradient would be a slow scatter, but only a picture has few channels, and it needs none.
+    """
+    batch, height, width, channels = x.shape
+    item, row, column, line = jnp.ix_(
+        *map(jnp.arange, (batch, height - size + 1, width - size + 1, size))
+    )
+    starts = (((item * height + row + line) * width + column) * channels).reshape(-1, 1)
+    # The barriers keep XLA from computing a pixel, or an index, anew for each number copied.
+    pixels, starts = written_out(written_out(x).ravel()), written_out(starts)
+    numbers = jax.lax.GatherDimensionNumbers((1,), (), (0,))
+    lines = jax.lax.gather(pixels, starts, numbers, (size * channels,), mode="promise_in_bounds")
+    patches: Array = written_out(lines)
+    return patches

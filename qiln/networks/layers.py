@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from qiln.networks.convolution import convolve
+from qiln.networks.products import multiply
 from qiln.networks.settings import NetworkSettings
 from qiln.types import Array
 
@@ -75,7 +76,7 @@ class Dense(Layer):
                 noise_in, noise_out = jnp.split(jnp.sign(normal) * jnp.abs(normal) ** 0.5, [width])
                 kernel = kernel + kernel_sigma * jnp.outer(noise_in, noise_out)
                 bias = bias + bias_sigma * noise_out
-        y = x.astype(settings.dtype) @ kernel.astype(settings.dtype)
+        y = multiply(x.astype(settings.dtype), kernel.astype(settings.dtype))
         return y + bias.astype(y.dtype) if self.use_bias else y
 
 
@@ -91,9 +92,11 @@ class Conv(Layer):
         dtype, form = self.settings.dtype, self.settings.conv_form or "native"
         kernel, bias = self.weights((self.size, self.size, x.shape[-1]), self.settings.initializer)
         y = convolve(x.astype(dtype), kernel.astype(dtype), self.stride, self.padding, form)
-        return y + bias.astype(dtype)
+        return (y.reshape(-1, self.features) + bias.astype(y.dtype)).reshape(y.shape)
 
 
 def activate(settings: NetworkSettings, x: Array) -> Array:
     """What follows each hidden layer. Call it inside a compact module."""
-    return nn.relu(nn.LayerNorm(dtype=settings.dtype)(x) if settings.layer_norm else x)
+    rows = x.reshape(-1, x.shape[-1])
+    rows = nn.LayerNorm(dtype=x.dtype)(rows) if settings.layer_norm else rows
+    return nn.relu(rows).reshape(x.shape)

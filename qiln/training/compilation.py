@@ -11,7 +11,7 @@ import platformdirs
 _CACHE_BYTES = 2**30
 # By default XLA also hands reductions to its YNNPACK library, which writes their inputs out in
 # full. That nearly doubles the time of a distributional update.
-_CPU = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+_CPU = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT", "xla_disable_hlo_passes": "cse_barrier_expander"}
 
 
 @functools.cache
