@@ -54,7 +54,7 @@ class Learner:
         (loss, (scores, online)), gradients = jax.value_and_grad(loss_of, has_aux=True)(
             state.online.params
         )
-        return gradients, Outcome(loss, jnp.sqrt(sum(jnp.vdot(x, x) for x in jax.tree.leaves(gradients))), scores), online
+        return gradients, Outcome(loss, _norm(gradients), scores), online
 
     def update(
         self, state: LearnerState, batch: Batch, keys: Keys, step: Array
@@ -85,3 +85,13 @@ class Learner:
         since_target = (since_target + 1) % period
         target = jax.lax.cond(since_target == 0, moved, lambda target: target, state.target)
         return state._replace(target=target), since_target
+
+
+def _norm(gradients: PyTree) -> Array:
+    def sum_of_squares(x: Array) -> Array:
+        # On a CPU, XLA writes a long sum's terms out and adds them one by one. Adding whole
+        # pieces first is several times as fast.
+        pieces = jnp.split(x.ravel(), 8 if x.size % 8 == 0 and x.size > 4_096 else 1)
+        return jnp.sum(sum(map(jnp.square, pieces)))
+
+    return jnp.sqrt(sum(map(sum_of_squares, jax.tree.leaves(gradients))))

@@ -9,22 +9,30 @@ import jax
 import platformdirs
 
 _CACHE_BYTES = 2**30
-# By default XLA also hands reductions to its YNNPACK library, which writes their inputs out in
-# full. That nearly doubles the time of a distributional update.
-_CPU = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT", "xla_disable_hlo_passes": "cse_barrier_expander"}
+_CPU = {
+    # By default XLA also hands reductions to its YNNPACK library, which writes their inputs out in
+    # full. That nearly doubles the time of a distributional update.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # By default it drops optimization barriers just before the fusion that they are to prevent.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+    # By default it wakes threads for kernels that take less time than the waking.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
 
 
 @functools.cache
 def compiler_options(deterministic: bool) -> dict[str, Any]:
     if jax.default_backend() == "gpu":
         return {"xla_gpu_deterministic_ops": True} if deterministic else {}
-    return _CPU if jax.default_backend() == "cpu" and _is_known(_CPU) else {}
+    if jax.default_backend() != "cpu":
+        return {}
+    return {name: value for name, value in _CPU.items() if _is_known(name, value)}
 
 
-def _is_known(options: dict[str, Any]) -> bool:
+def _is_known(name: str, value: str) -> bool:
     """An experimental option may leave XLA, and qiln should then only be slower."""
     try:
-        jax.jit(lambda: 0, compiler_options=options)()
+        jax.jit(jax.lax.optimization_barrier, compiler_options={name: value})(0)
     except jax.errors.JaxRuntimeError:
         return False
     return True
