@@ -1,9 +1,6 @@
-"""MinAtar (Young and Tian, 2019) by its original protocol, on the game rules of pgx.
+"""MinAtar (Young and Tian, 2019) by its original protocol."""
 
-pgx's public `step` wraps the rules in checks for board games, and makes up to a dozen calls to
-`jax.random`. So this module calls the deterministic rules under it, with the numbers of one draw.
-"""
-
+import abc
 import dataclasses
 from typing import Any, ClassVar
 
@@ -13,12 +10,14 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from qiln.envs.device import seaquest
 from qiln.envs.device.protocol import JaxEnv, StepResult
 from qiln.errors import UsageError
 from qiln.imports import import_extra
-from qiln.types import Array
+from qiln.types import Array, PyTree
 
-GameState = dict[str, Array]  # The game's own fields of pgx's state.
+GameState = tuple[PyTree, Array]  # The game, and the last action.
+Move = tuple[PyTree, Array, Array]  # The game after it, the reward, and whether the game ends.
 
 CELL_PIXELS = 32
 BACKGROUND, GRID = "181c2a", "10131d"
@@ -37,24 +36,23 @@ class MinAtar(JaxEnv):
     def __init__(self, sticky_action_prob: float = 0.1, max_steps: int | None = None) -> None:
         if not (isinstance(sticky_action_prob, int | float) and 0 <= sticky_action_prob <= 1):
             raise UsageError(f"sticky_action_prob must be from 0 to 1, not {sticky_action_prob!r}.")
-        self.rules = import_extra(f"pgx.minatar.{self.game}", "minatar")
         self.sticky_action_prob = sticky_action_prob
         self.max_steps = max_steps
         self.observation_space = spaces.Box(0, 1, (10, 10, len(self.colours)), np.bool_)
         self.action_space = spaces.Discrete(6)
 
     def reset(self, key: Array) -> tuple[GameState, Array]:
-        game = self.start(self._draw(key)[1:])
-        return _own_fields(game), self.observe(game)
+        game = self.begin(self._draw(key)[1:])
+        return (game, jnp.int32(0)), self.observe(game)
 
     def step(self, state: GameState, action: Array, key: Array) -> StepResult:
-        uniform = self._draw(key)
-        action = jnp.where(uniform[0] < self.sticky_action_prob, state["_last_action"], action)
-        game = self.advance(self.rules.State(**state), jnp.int32(action), uniform[1:])
-        return _own_fields(game), self.observe(game), game.rewards[0], game.terminated, False
+        (game, last_action), uniform = state, self._draw(key)
+        action = jnp.where(uniform[0] < self.sticky_action_prob, last_action, jnp.int32(action))
+        game, reward, ends = self.play(game, action, uniform[1:])
+        return (game, action), self.observe(game), reward, ends, False
 
     def render(self, state: GameState) -> NDArray[np.uint8]:
-        channels = np.asarray(self.observe(self.rules.State(**state)))
+        channels = np.asarray(self.observe(state[0]))
         cells = np.tile(_rgb(BACKGROUND), (10, 10, 1))
         # Trails lie at the bottom, and the player, who is channel 0, on top.
         layers = sorted(enumerate(self.colours), key=lambda x: (x[1] != GREY, x[0] == 0))
@@ -65,23 +63,54 @@ class MinAtar(JaxEnv):
         picture[edges] = picture[:, edges] = _rgb(GRID)
         return picture
 
-    def start(self, uniform: Array) -> Any:
-        """Returns pgx's state at the start of a game, given `[draws]` uniform numbers."""
-        return self.rules.State()
+    @abc.abstractmethod
+    def begin(self, uniform: Array) -> PyTree:
+        """Returns the start of a game, given `[draws]` uniform numbers."""
 
-    def advance(self, game: Any, action: Array, uniform: Array) -> Any:
-        """Returns pgx's next state, given `[draws]` uniform numbers."""
-        return self.rules._step_det(game, action)
+    @abc.abstractmethod
+    def play(self, game: Any, action: Array, uniform: Array) -> Move:
+        """Makes a move, given `[draws]` uniform numbers."""
 
+    @abc.abstractmethod
     def observe(self, game: Any) -> Array:
-        return jnp.asarray(self.rules._observe(game))
+        """Returns bool `[10, 10, channels]`."""
 
     def _draw(self, key: Array) -> Array:
         """Returns a number for the sticky action, and then those for the rules."""
         return jax.random.uniform(key, (1 + self.draws,))
 
 
-class Breakout(MinAtar):
+class PgxGame(MinAtar):
+    """A game on the rules of pgx.
+
+    pgx's public `step` wraps them in checks for board games, and makes up to a dozen calls to
+    `jax.random`. So this calls the deterministic rules under it, with the numbers of one draw.
+    """
+
+    def __init__(self, sticky_action_prob: float = 0.1, max_steps: int | None = None) -> None:
+        super().__init__(sticky_action_prob, max_steps)
+        self.rules = import_extra(f"pgx.minatar.{self.game}", "minatar")
+
+    def begin(self, uniform: Array) -> PyTree:
+        return _own_fields(self.start(uniform))
+
+    def play(self, game: Any, action: Array, uniform: Array) -> Move:
+        after = self.advance(self.rules.State(**game), action, uniform)
+        return _own_fields(after), after.rewards[0], after.terminated
+
+    def observe(self, game: Any) -> Array:
+        return jnp.asarray(self.rules._observe(self.rules.State(**game)))
+
+    def start(self, uniform: Array) -> Any:
+        """Returns pgx's first state."""
+        return self.rules.State()
+
+    def advance(self, game: Any, action: Array, uniform: Array) -> Any:
+        """Returns pgx's next state."""
+        return self.rules._step_det(game, action)
+
+
+class Breakout(PgxGame):
     game = "breakout"
     colours = (BLUE, WHITE, GREY, ORANGE)
     draws = 1
@@ -90,12 +119,12 @@ class Breakout(MinAtar):
         return self.rules._init_det(_one_of(2, uniform[0]))
 
 
-class SpaceInvaders(MinAtar):
+class SpaceInvaders(PgxGame):
     game = "space_invaders"
     colours = (BLUE, GREEN, GREEN, TEAL, WHITE, RED)
 
 
-class Freeway(MinAtar):
+class Freeway(PgxGame):
     game = "freeway"
     colours = (YELLOW, WHITE, RED, ORANGE, GREEN, BLUE, PURPLE)
     draws = 8
@@ -113,7 +142,7 @@ class Freeway(MinAtar):
         return 1 + kind // 2, 2 * (kind % 2) - 1
 
 
-class Asterix(MinAtar):
+class Asterix(PgxGame):
     game = "asterix"
     colours = (BLUE, RED, GREY, YELLOW)
     draws = 3
@@ -125,41 +154,21 @@ class Asterix(MinAtar):
 
 
 class Seaquest(MinAtar):
-    """Corrects four faults of pgx, so that the game is the original's."""
-
     game = "seaquest"
     colours = (YELLOW, ORANGE, WHITE, GREY, RED, GREEN, PURPLE, TEAL, NAVY, BLUE)
     draws = 5
 
-    def advance(self, game: Any, action: Array, uniform: Array) -> Any:
-        after = self.rules._step_det(
-            game,
-            action,
-            enemy_lr=uniform[0] < 1 / 2,
-            is_sub=uniform[1] < 1 / 3,
-            enemy_y=1 + _one_of(8, uniform[2]),
-            diver_lr=uniform[3] < 1 / 2,
-            diver_y=1 + _one_of(8, uniform[4]),
-        )
-        # pgx keeps bullets that left the screen, and they block its list. Rows of -1 are empty.
-        bullets = after._e_bullets
-        visible = (bullets[:, 0] >= 0) & (bullets[:, 0] <= 9)
-        kept = jnp.nonzero(visible, size=len(bullets), fill_value=len(bullets))[0]
-        bullets = bullets.at[kept].get(mode="fill", fill_value=-1)
-        # pgx speeds the enemies up one surfacing before the original does.
-        faster = (after._ramp_index > game._ramp_index) & (game._ramp_index % 2 == 1)
-        return after.replace(
-            _e_bullets=bullets,
-            _move_speed=game._move_speed - (faster & (game._move_speed > 2)),
-            terminated=after.terminated | (game._oxygen <= 0),  # pgx grants one step more.
-        )
+    def begin(self, uniform: Array) -> seaquest.Game:
+        return seaquest.start()
 
-    def observe(self, game: Any) -> Array:
-        # pgx shows an almost full gauge once the oxygen has run out.
-        return super().observe(game.replace(_oxygen=jnp.maximum(game._oxygen, 0)))
+    def play(self, game: seaquest.Game, action: Array, uniform: Array) -> Move:
+        return seaquest.advance(game, action, uniform)
+
+    def observe(self, game: seaquest.Game) -> Array:
+        return seaquest.observe(game)
 
 
-def _own_fields(game: Any) -> GameState:
+def _own_fields(game: Any) -> dict[str, Array]:
     """Leaves out what pgx's wrapper adds, such as a copy of the observation."""
     names = (field.name for field in dataclasses.fields(game))
     return {name: getattr(game, name) for name in names if name.startswith("_")}

@@ -72,29 +72,36 @@ def test_lock_step_with_the_original(name):
 
 
 @pytest.mark.slow
-def test_seaquest_through_long_dives_and_rising_difficulty():
+def test_seaquest_through_long_dives_and_crowded_levels():
     def choose(game, random):
-        if game.ramp_index >= 8:  # Waits at the bottom until the oxygen runs out.
-            return 4
-        return 2 if game.oxygen < 60 else 4 if game.sub_y < 2 else random.choice([1, 3, 4, 5, 5])
+        if game.oxygen < 160 and game.e_spawn_speed > 1:  # At the last level, the oxygen runs out.
+            return 2
+        inwards = {2: 3, 7: 1}.get(game.sub_x)  # Enemies enter at the edges.
+        return 4 if game.sub_y < 2 else inwards or random.choice([1, 2, 3, 4, 4, 5, 5, 5])
 
-    def keep_alive(game, state):
+    def keep_alive(original, state):
         """Provides divers, and clears the submarine's neighbourhood."""
-        game.diver_count = max(game.diver_count, 5)
-        state = {**state, "_diver_count": np.int32(game.diver_count)}
+        game, last_action = state
+        original.diver_count = max(original.diver_count, 5)
+
+        def is_near(x, y):
+            return abs(x - original.sub_x) + abs(y - original.sub_y) <= 2
+
         for name in ("e_bullets", "e_fish", "e_subs"):
-            far = [abs(x - game.sub_x) + abs(y - game.sub_y) > 2 for x, y, *_ in vars(game)[name]]
-            vars(game)[name] = [x for x, keep in zip(vars(game)[name], far, strict=True) if keep]
-            rows = np.array(state[f"_{name}"])
-            kept = np.delete(rows, np.flatnonzero(np.logical_not(far)), axis=0)
-            state[f"_{name}"] = np.vstack([kept, np.full_like(rows[len(kept) :], -1)])
-        return state
+            vars(original)[name] = [x for x in vars(original)[name] if not is_near(*x[:2])]
+        enemies = jax.device_get(game.enemies)
+        x, shot_x = (
+            np.where(is_near(x, enemies.bodies.y), -1, x)
+            for x in (enemies.bodies.x, enemies.shot_x)
+        )
+        enemies = enemies._replace(bodies=enemies.bodies._replace(x=x), shot_x=shot_x)
+        return game._replace(rescued=np.int32(original.diver_count), enemies=enemies), last_action
 
     seen = [
-        (x.terminal, x.oxygen, x.move_speed)
-        for x in lock_step("seaquest", 4000, choose, keep_alive)
+        (x.terminal, x.oxygen, x.e_spawn_speed)
+        for x in lock_step("seaquest", 5000, choose, keep_alive)
     ]
-    assert (True, -1, 2) in seen
+    assert (True, -1, 1) in seen
 
 
 def test_a_tenth_of_the_actions_stick():
@@ -103,7 +110,7 @@ def test_a_tenth_of_the_actions_stick():
 
     def paddle(key):
         state, _ = game.reset(key)
-        return game.step(state, jnp.int32(3), key)[0]["_pos"] - state["_pos"]
+        return game.step(state, jnp.int32(3), key)[0][0]["_pos"] - state[0]["_pos"]
 
     assert np.mean(jax.jit(jax.vmap(paddle))(keys) == 0) == pytest.approx(0.1, abs=0.01)
 
