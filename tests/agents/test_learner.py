@@ -7,9 +7,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from qiln.agents.clock import Keys
-from qiln.agents.learner import Learner
+from qiln.agents.learner import Learner, _norm
 from qiln.training.policy import Policy
 from tests.support import agents, references
+from tests.support.seeded import normal
 
 
 def learn(agent, state, steps, updates):
@@ -55,6 +56,13 @@ def test_gradients_are_clipped_by_norm_and_priorities_are_written_back():
     assert_allclose(diagnostics["grad_norm"][:, 0], [16, 11, 6])
     assert_allclose(kernel_of(states.learner.online), [2.5, 5, 6.5])
     assert_allclose(states.replay.sampler.tree[0].sum((1, 2)), [8, 5.5, 3])
+
+
+def test_the_norm_counts_each_element_of_large_and_odd_arrays():
+    rng, shapes = np.random.default_rng(0), [(), (8,), (65, 64), (65, 65)]
+    gradients = [normal(rng, *shape) for shape in shapes]
+    expected = np.linalg.norm(np.concatenate([x.ravel() for x in gradients], dtype=float))
+    assert_allclose(jax.jit(_norm)(gradients), expected, 1e-6)
 
 
 def test_a_users_optimizer_and_loss_join_in():

@@ -19,12 +19,13 @@ def changes(optimizer, gradients):
     return np.asarray(jax.lax.scan(update, optimizer.init(gradients[0]), (gradients, steps))[1])
 
 
-def test_rmsprop_is_pytorchs_centred_form():
+@pytest.mark.parametrize("decay", [0.0, 0.5, 0.95])
+def test_rmsprop_is_pytorchs_centred_form(decay):
     mean, square, expected = 0, 0, []
     for g in np.float64(GRADIENTS):
-        mean, square = 0.95 * mean + 0.05 * g, 0.95 * square + 0.05 * g**2
+        mean, square = decay * mean + (1 - decay) * g, decay * square + (1 - decay) * g**2
         expected.append(-0.1 * g / (np.sqrt(square - mean**2) + 0.01))
-    optimizer = RMSprop(0.1, 0, rmsprop_decay=0.95, rmsprop_epsilon=0.01)
+    optimizer = RMSprop(0.1, 0, rmsprop_decay=decay, rmsprop_epsilon=0.01)
     assert_allclose(changes(optimizer, GRADIENTS), expected, 1e-4)
 
 

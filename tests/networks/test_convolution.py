@@ -6,7 +6,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from qiln.networks.convolution import convolve
-from tests.support import references
+from tests.support import agents, references
+from tests.support.agents import SHARED, SPLIT
 from tests.support.seeded import normal
 
 
@@ -31,3 +32,19 @@ def test_values_and_gradients_match_the_reference(form, padding, size, stride):
     dx, dk = normal(rng, *x.shape), normal(rng, *kernel.shape)
     assert_allclose((by_x * dx).sum(), (weights * reference(dx, kernel)).sum(), 1e-4, 1e-3)
     assert_allclose((by_kernel * dk).sum(), (weights * reference(x, dk)).sum(), 1e-4, 1e-3)
+
+
+@pytest.mark.parametrize(("size", "channels"), [(1, 2), (3, 1), (3, 10)])
+def test_gathered_patches_match_xla_for_several_seeds_on_four_devices(size, channels):
+    rng = np.random.default_rng(0)
+    x, kernels = normal(rng, 8, 2, 5, 7, channels), normal(rng, 2, size, size, channels, 4)
+
+    def by_seed(form):
+        def total(kernel, x):
+            y = convolve(x, kernel, 1, "valid", form)
+            return (y**2).mean((1, 2, 3)).sum(), y
+
+        return jax.vmap(jax.grad(total, has_aux=True), (0, 1), (0, 1))
+
+    gathered = agents.on_devices(4, by_seed("matmul"), (SHARED, SPLIT), (SHARED, SPLIT))
+    agents.assert_trees_close(gathered(kernels, x), jax.jit(by_seed("native"))(kernels, x), 1e-4)
