@@ -68,7 +68,7 @@ class Objective:
             return Outlook(now, predict(variables, second, None, keys.fork(1))[0]), variables
 
         carry: Array | None = batch.carry
-        if self.q.settings.burn_in:  # Kapturowski et al. (2019), "Recurrent Experience Replay", 3
+        if self.q.settings.burn_in:  # Kapturowski et al. (2019), section 3.
             carry = jax.lax.stop_gradient(predict(variables, first, carry, keys)[1])
         whole, _, variables = predict(variables, second, carry, keys, training)
         now = jax.tree.map(lambda x: x[:, : batch.later_rows.shape[1]], whole)

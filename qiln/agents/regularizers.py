@@ -39,7 +39,11 @@ class Regularizers:
         return {name: weight * term(transition) for name, (weight, term) in table.items() if weight}
 
     def _constraint(self, transition: Transition) -> Array:
-        """Ohnishi et al. (2019), "Constrained Deep Q-Learning", section 3."""
+        """After Ohnishi et al. (2019), "Constrained Deep Q-Learning".
+
+        Without the penalty their update is ordinary Q-learning. Here it is still DQN's, since the
+        TD target comes from the target network.
+        """
         later = transition.later
         online, target = (policies.best_value(q, later.mask) for q in (later.online, later.target))
         penalty = jnp.square(online - target).mean()

@@ -123,7 +123,7 @@ class Retrace(Lambda):
 class RolloutLambda(Lambda):
     """Q(lambda) folded once over a whole rollout, from the values that the actor saw.
 
-    Gallici et al. (2024), "Simplifying Deep Temporal Difference Learning", algorithm 1.
+    Gallici et al. (2024), "Simplifying Deep Temporal Difference Learning".
     """
 
     def extras(self, now: Estimates, probabilities: Array) -> Extras:

@@ -57,7 +57,8 @@ class Head(nn.Module):
 class FractionEmbedding(nn.Module):
     """Turns features `[batch, features]` into a row for each fraction `[batch, N]`.
 
-    Dabney, Ostrovski, Silver and Munos (2018), "Implicit Quantile Networks", equation 4.
+    Dabney, Ostrovski, Silver and Munos (2018), "Implicit Quantile Networks", equation 4. Its
+    frequencies start at 0, as here; Dopamine's start at 1.
     """
 
     settings: NetworkSettings
