@@ -57,7 +57,7 @@ def open_source(settings: EnvSettings, evaluation: bool = False) -> DeviceEnv | 
     )
 
 
-def _load_device_env(env: object, kwargs: dict[str, Any], settings: EnvSettings) -> DeviceEnv:
+def _load_device_env(env: Any, kwargs: dict[str, Any], settings: EnvSettings) -> DeviceEnv:
     from qiln.envs.device.load import load_device_env
 
     return load_device_env(env, kwargs, settings)

@@ -12,30 +12,21 @@ from qiln.envs.settings import EnvSettings
 from qiln.errors import UsageError, suggest
 
 
-def load_device_env(env: object, kwargs: dict[str, Any], settings: EnvSettings) -> DeviceEnv:
-    """Takes `jax/ID`, `minatar/GAME`, `gymnax/NAME`, or a `JaxEnv`, its class or a factory."""
+def load_device_env(env: str | JaxEnv, kwargs: dict[str, Any], settings: EnvSettings) -> DeviceEnv:
+    """Takes `jax/ID`, `minatar/GAME` or `gymnax/NAME` with its `kwargs`, or a built `JaxEnv`."""
     suite: Suite = "jax"
     if isinstance(env, JaxEnv):
-        if kwargs:
-            raise UsageError(
-                f"--env_kwargs cannot reach a {type(env).__name__} that is already built. "
-                "Pass its class, or a function that builds it."
-            )
         built = env
-    elif isinstance(env, str) and env.startswith("gymnax/"):
+    elif env.startswith("gymnax/"):
         suite = "gymnax"
         name = _known_name(env, "gymnax/", gymnax.names())
         _check_keywords(env, kwargs, gymnax.keywords(name))
         built = _build(env, lambda **kwargs: gymnax.GymnaxEnv(name, **kwargs), kwargs)
-    elif isinstance(env, str) and env.startswith("minatar/"):
+    elif env.startswith("minatar/"):
         suite = "minatar"
         built = _build(env, minatar.GAMES[_known_name(env, "minatar/", minatar.GAMES)], kwargs)
-    elif isinstance(env, str):
-        built = _build(env, classic.TASKS[_known_name(env, "jax/", classic.TASKS)], kwargs)
-    elif callable(env):
-        built = _build(getattr(env, "__name__", repr(env)), env, kwargs)
     else:
-        raise UsageError(f"{env!r} is no JaxEnv, and no function that builds one.")
+        built = _build(env, classic.TASKS[_known_name(env, "jax/", classic.TASKS)], kwargs)
     return JaxEnvAdapter(built, settings, suite)
 
 
@@ -56,16 +47,13 @@ def _check_keywords(label: str, kwargs: dict[str, Any], known: Collection[str]) 
             )
 
 
-def _build(label: str, factory: Callable[..., object], kwargs: dict[str, Any]) -> JaxEnv:
+def _build(label: str, factory: Callable[..., JaxEnv], kwargs: dict[str, Any]) -> JaxEnv:
     parameters = inspect.signature(factory).parameters
     if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
         _check_keywords(label, kwargs, parameters)
     try:
-        built = factory(**kwargs)
+        return factory(**kwargs)
     except UsageError:
         raise
     except Exception as error:
         raise UsageError(f"Cannot build {label}: {type(error).__name__}: {error}") from error
-    if not isinstance(built, JaxEnv):
-        raise UsageError(f"{label} must return a JaxEnv, not {type(built).__name__}.")
-    return built

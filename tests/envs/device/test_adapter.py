@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from qiln.envs.device.load import load_device_env
 from qiln.envs.settings import EnvSettings
+from qiln.envs.sources import open_source
 from qiln.errors import UsageError
 from tests.support import device_envs as tasks
 
@@ -16,7 +16,7 @@ KEY = jax.random.key(0)
 
 
 def load(env, log_info=(), **kwargs):
-    return load_device_env(env, kwargs, EnvSettings(log_info=log_info))
+    return open_source(EnvSettings(env=env, env_kwargs=kwargs, log_info=log_info))
 
 
 def variant(base=tasks.Constant, **members):

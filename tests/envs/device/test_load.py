@@ -7,10 +7,14 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from qiln.envs.device.load import load_device_env
 from qiln.envs.settings import EnvSettings
+from qiln.envs.sources import open_source
 from qiln.errors import UsageError
 from tests.support.device_envs import Cliff
+
+
+def load(env, kwargs, **settings):
+    return open_source(EnvSettings(env=env, env_kwargs=kwargs, **settings))
 
 
 @pytest.mark.parametrize(
@@ -24,7 +28,7 @@ from tests.support.device_envs import Cliff
     ],
 )
 def test_every_way_to_give_an_environment(env, kwargs):
-    loaded = load_device_env(env, kwargs, EnvSettings())
+    loaded = load(env, kwargs)
     assert (loaded.suite, loaded.env.max_steps) == ("jax", 7)
 
 
@@ -38,13 +42,13 @@ def test_every_way_to_give_an_environment(env, kwargs):
         ("minatar/breakout", {"sticky_action_prob": 10}, "from 0 to 1"),
         (Cliff(), {"max_steps": 3}, "already built"),
         (lambda size: Cliff(), {}, "missing.*'size'"),
-        (lambda: 3, {}, "must return a JaxEnv, not int"),
-        (3, {}, "no JaxEnv"),
+        (lambda: 3, {}, "builtins.int, which is no environment"),
+        (3, {}, "no environment"),
     ],
 )
 def test_mistakes_are_named(env, kwargs, message):
     with pytest.raises(UsageError, match=message):
-        load_device_env(env, kwargs, EnvSettings())
+        load(env, kwargs)
 
 
 @pytest.mark.parametrize(
@@ -54,14 +58,14 @@ def test_mistakes_are_named(env, kwargs, message):
 def test_a_missing_extra_gives_its_install_command(monkeypatch, env, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(UsageError, match=rf"pip install \"\.\[{extra}\]"):
-        load_device_env(env, {}, EnvSettings())
+        load(env, {})
 
 
 def test_the_example_in_the_manual():
     page = Path(__file__).parents[3] / "docs" / "device-environments.md"
     names = {}
     exec(re.search(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)[1], names)
-    env = load_device_env(names["Corridor"], {"length": 2}, EnvSettings(log_info=("cell",)))
+    env = load(names["Corridor"], {"length": 2}, log_info=("cell",))
     state, first = env.reset(jax.random.key(0))
     _, step = env.step(state, jnp.array([1]), jax.random.key(1))
     assert first.mask.tolist() == [False, True]
