@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from qiln.configs.config import Config
     from qiln.envs.device.protocol import JaxEnv
     from qiln.training.policy import Policy, load_policy
-    from qiln.training.train import Result, train
+    from qiln.training.result import Result, SeedResult
+    from qiln.training.train import train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "QilnError",
     "Result",
     "RunError",
+    "SeedResult",
     "UsageError",
     "load_policy",
     "train",
@@ -30,7 +32,8 @@ _HOMES = {
     "JaxEnv": "qiln.envs.device.protocol",
     "Policy": "qiln.training.policy",
     "load_policy": "qiln.training.policy",
-    "Result": "qiln.training.train",
+    "Result": "qiln.training.result",
+    "SeedResult": "qiln.training.result",
     "train": "qiln.training.train",
 }
 
@@ -39,3 +42,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'qiln' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,4 +1,4 @@
-"""Writing files so that neither a kill nor a power cut leaves one half written."""
+"""Users' paths, and writing files so that no kill or power cut leaves one half written."""
 
 import contextlib
 import os
@@ -6,6 +6,14 @@ import secrets
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Expands a leading `~`. Unlike pathlib, leaves one that names no user as it is."""
+    try:
+        return Path(path).expanduser()
+    except (RuntimeError, ValueError):  # The second: a NUL in the name.
+        return Path(path)
 
 
 def fsync(path: Path) -> None:

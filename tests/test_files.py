@@ -1,6 +1,13 @@
+from pathlib import Path
+
 import pytest
 
-from qiln.files import atomic_output
+from qiln.files import atomic_output, user_path
+
+
+def test_a_tilde_is_the_home_folder_and_never_an_error():
+    assert user_path("~/runs") == Path.home() / "runs"
+    assert user_path("~no_such_user/runs").name == "runs"
 
 
 def test_the_output_appears_only_when_it_is_complete(tmp_path):

@@ -4,11 +4,11 @@ import dataclasses
 import json
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from qiln.cli.options import build_options, describe_flags, read_entries
 from qiln.configs.schema import flags_of, known_flags, read_value
 from qiln.errors import UsageError
+from qiln.files import user_path
 from qiln.settings import between, setting
 
 # The run's own settings, unless they are given.
@@ -56,7 +56,7 @@ def run(arguments: Sequence[str]) -> None:
     }
     if given.get("eval_episodes") == 0:
         raise UsageError("--eval_episodes must be above 0.")
-    video = Path(options.video).expanduser()
+    video = user_path(options.video)
     if options.video:
         from qiln.video.files import check_destination
 

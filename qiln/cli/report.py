@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Literal
 
 from qiln.cli.options import build_options, describe_flags, refuse_positional
@@ -12,6 +11,7 @@ from qiln.configs.config import entries_of
 from qiln.configs.flagfile import read_arguments
 from qiln.configs.schema import flags_of
 from qiln.errors import UsageError
+from qiln.files import user_path
 from qiln.imports import import_extra
 from qiln.settings import setting
 
@@ -54,7 +54,7 @@ def run(arguments: Sequence[str]) -> None:
 
     group_by = [name.lstrip("-").replace("-", "_") for name in options.group_by]
     analysis = analyze(folders, options.metric, options.x_axis, group_by, options.baseline)
-    out = Path(options.out).expanduser()
+    out = user_path(options.out)
     write_report(analysis, out)
 
     rows = [("Environment", "Method", "Seeds", f"Last {options.metric} [95% interval]")]

@@ -15,6 +15,7 @@ from qiln.configs.resolve import resolve_early
 from qiln.configs.schema import flags_of
 from qiln.configs.sweep import naming, plan_sweep
 from qiln.errors import QilnError, RunError, UsageError
+from qiln.files import user_path
 from qiln.settings import NOT_NEGATIVE, setting
 
 
@@ -54,7 +55,7 @@ def run(arguments: Sequence[str]) -> None:
     options = build_options(Options, own)
     if not options.run_dir:
         raise UsageError("Name the sweep's folder with --run_dir=DIR.")
-    root = Path(options.run_dir).expanduser()
+    root = user_path(options.run_dir)
     configs = plan_sweep(overs, shared, root)
     names = list(configs)
     if options.index is not None and options.index >= len(names):
@@ -74,8 +75,8 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _check_all(configs: Mapping[str, Config]) -> None:
-    from qiln.training.hosts import join_cluster
     from qiln.training.job import make_job
+    from qiln.training.train import set_up_jax
 
     _say(f"Checking {len(configs)} combinations.", next(iter(configs.values())))
     logger = logging.getLogger("qiln")
@@ -84,13 +85,15 @@ def _check_all(configs: Mapping[str, Config]) -> None:
     try:
         for name, config in configs.items():
             with naming(name):
-                join_cluster(resolve_early(given_in(config)).settings.hardware, True)
+                set_up_jax(resolve_early(given_in(config)).settings)
                 make_job(config)
     finally:
         logger.setLevel(level)
 
 
 def _train_all(configs: Mapping[str, Config], root: Path) -> None:
+    import jax
+
     from qiln.training.train import train
 
     failures = []
@@ -104,6 +107,10 @@ def _train_all(configs: Mapping[str, Config], root: Path) -> None:
             print(f"{name} failed: {details}", file=sys.stderr, flush=True)
             reason = (str(error) if is_ours else repr(error)).partition("\n")[0]
             failures.append(f"  --index={index} {name}: {reason}")
+            if jax.distributed.is_initialized():  # The others may still be in that run.
+                raise RunError(
+                    f"With several processes, a failure ends the sweep:\n{failures[0]}"
+                ) from error
         gc.collect()  # Frees this run's replay before the next one allocates its own.
     if failures:
         raise RunError(

@@ -14,6 +14,7 @@ from qiln.configs.presets import preset_paths
 from qiln.configs.syntax import format_flag, split_arguments, split_file
 from qiln.configs.textfile import read_text
 from qiln.errors import UsageError, suggest
+from qiln.files import user_path
 
 __all__ = ["Assignment", "format_flag", "read_arguments", "read_flagfile"]
 
@@ -74,7 +75,7 @@ class _Reader:
                 yield from self.expand(_find_included(text or "", chain, origin), chain)
                 continue
             if text and not verbatim and text[0] == "@" and text.lower().endswith(".json"):
-                text = f"@{_locate(text[1:], path.parent)}"
+                text = f"@{path.parent / user_path(text[1:])}"
             yield Assignment(name, text, origin)
 
 
@@ -91,13 +92,6 @@ def _find_included(name: str, chain: tuple[Path, ...], origin: str) -> Path:
     return path
 
 
-def _locate(name: str, folder: Path) -> Path:
-    try:
-        return folder / Path(name).expanduser()
-    except (RuntimeError, ValueError):  # The tilde names no user.
-        return folder / name
-
-
 def _is_file(path: Path) -> bool:
     """Counts a pipe as a file, for a shell's `<(...)`. Unlike pathlib, never raises."""
     return os.path.exists(path) and not os.path.isdir(path)  # noqa: PTH110, PTH112
@@ -106,7 +100,7 @@ def _is_file(path: Path) -> bool:
 def _find(name: str, folder: Path) -> Path:
     if not name:
         raise UsageError("--flagfile needs a path or a preset's name. `qiln presets` lists them.")
-    path, presets = _locate(name, folder), preset_paths()
+    path, presets = folder / user_path(name), preset_paths()
     if _is_file(path):
         return path
     if preset := presets.get(name.lower().removesuffix(".flags").replace("-", "_")):

@@ -11,6 +11,7 @@ from qiln.configs import defaults
 from qiln.configs.config import recipe_of, refuse_unused, warn_of_overridden_parts
 from qiln.configs.schema import Assembly, Entry, Flag, as_text, is_placeholder, known_flags
 from qiln.configs.settings import Settings
+from qiln.configs.values import plain_name
 from qiln.errors import UsageError
 from qiln.settings import Effect
 from qiln.types import Spec
@@ -120,7 +121,7 @@ def _normalized(given: Given) -> dict[str, Entry]:
     agent = given.get("agent")
     if agent is None or ":" in agent.value:
         return dict(given)
-    return {**given, "agent": agent._replace(value=agent.value.strip().lower().replace("-", "_"))}
+    return {**given, "agent": agent._replace(value=plain_name(agent.value))}
 
 
 def _asks_to_measure(name: str, entry: Entry) -> bool:

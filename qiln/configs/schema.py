@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from qiln.configs.settings import Settings
-from qiln.configs.values import coerce_value, format_value
+from qiln.configs.values import coerce_value, format_value, plain_name
 from qiln.errors import UsageError, suggest
 from qiln.imports import import_object
 from qiln.settings import Declaration
@@ -162,7 +162,7 @@ def read_value(flag: Flag, entry: Entry) -> Any:
 
 def pick_name(text: str, names: Mapping[str, Any], where: str) -> str:
     """Finds `text` among `names`, whatever its case and dashes."""
-    name = text.strip().lower().replace("-", "_")
+    name = plain_name(text)
     if name not in names:
         raise UsageError(
             f"{where}: there is no {text!r}.{suggest(name, names)}\n"

@@ -14,6 +14,7 @@ from qiln.configs.config import Config, config_from, entries_of, recipe_of, refu
 from qiln.configs.flagfile import read_flagfile
 from qiln.configs.schema import Assembly, Entry, as_text
 from qiln.configs.settings import Settings
+from qiln.configs.values import plain_name
 from qiln.errors import UsageError
 
 MAX_COMBINATIONS = 10_000
@@ -119,7 +120,7 @@ def _folder_name(chosen: Mapping[str, str], assembly: Assembly) -> str:
     if "flagfile" in chosen:
         texts["flagfile"] = Path(chosen["flagfile"]).as_posix()
     if "agent" in texts and ":" not in texts["agent"]:
-        texts["agent"] = texts["agent"].strip().lower().replace("-", "_")
+        texts["agent"] = plain_name(texts["agent"])
     name = ",".join(f"{name}={_safe(text)}" for name, text in sorted(texts.items())) or "default"
     return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 9]}~{_digest(name)}"
 

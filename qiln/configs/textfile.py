@@ -3,14 +3,15 @@
 from pathlib import Path
 
 from qiln.errors import UsageError
+from qiln.files import user_path
 
 
 def read_text(path: str | Path, max_bytes: int) -> str:
     """Returns the UTF-8 text of a file, with every line ending as a line feed."""
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with user_path(path).open("rb") as file:
             data = file.read(max_bytes + 1)
-    except (OSError, RuntimeError, ValueError) as error:  # The last two: `~nobody`, a NUL.
+    except (OSError, ValueError) as error:  # The second: a NUL in the name.
         raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
     if len(data) > max_bytes:
         raise UsageError(f"{path} is larger than the limit of {max_bytes:,} bytes.")

@@ -96,6 +96,11 @@ def coerce_value(value: Any, annotation: Any) -> Any:
     raise ValueError(f"{_show(value)} is of type {type(value).__name__}, not {wanted}.")
 
 
+def plain_name(text: str) -> str:
+    """A name as qiln spells it, whatever its case and dashes."""
+    return text.strip().lower().replace("-", "_")
+
+
 def _split_optional(annotation: Any) -> tuple[Any, bool]:
     if typing.get_origin(annotation) not in (typing.Union, types.UnionType):
         return annotation, False
@@ -118,7 +123,7 @@ def _parse_bool(text: str) -> bool:
 
 def _parse_choice(text: str, choices: tuple[str, ...]) -> str:
     for choice in choices:
-        if choice.lower().replace("-", "_") == text.lower().replace("-", "_"):
+        if plain_name(choice) == plain_name(text):
             return choice
     raise ValueError(f"{_show(text)} is not one of {', '.join(choices)}.{suggest(text, choices)}")
 

@@ -12,7 +12,7 @@ from qiln.errors import QilnError, RunError, UsageError
 from qiln.export.check import check
 from qiln.export.formats import FORMATS
 from qiln.export.graph import Graph
-from qiln.files import atomic_output
+from qiln.files import atomic_output, user_path
 from qiln.training.stored import StoredPolicy
 
 _logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def export_policy(
         UsageError: The run, the checkpoint or the file's name is wrong.
         RunError: The network does not convert, or the result disagrees with the policy.
     """
-    path = Path(out).expanduser()
+    path = user_path(out)
     kind = FORMATS.get(path.suffix.lower())
     if kind is None:
         raise UsageError(f"--out must end in {' or '.join(FORMATS)}, and {path.name!r} does not.")

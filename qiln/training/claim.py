@@ -48,10 +48,10 @@ def claim_run(config: Config, run_dir: str, locks: contextlib.ExitStack) -> Clai
         step = min(member.step for member in members)
         if not continues:
             folder.refuse_to_overwrite()  # Another process may have come first.
-        elif any(member.step for member in members):
-            folder.warn_of_other_versions()
-        else:
+        elif not any(member.step for member in members):
             _logger.warning("This run stopped before its first checkpoint, so it starts again.")
+        elif step < job.last_step:
+            folder.warn_of_other_versions()
         if step < job.last_step:
             job.warn_of_long_schedules()
         folder.write_settings(job.resolved, job.spec, step)

@@ -24,7 +24,7 @@ from qiln.envs.host.gym_source import GymSource
 from qiln.envs.sources import open_source
 from qiln.errors import QilnError, RunError, UsageError
 from qiln.losses import policies
-from qiln.types import Array, Spec, TimeStep
+from qiln.types import Array, ObservationLeaf, Spec, TimeStep
 
 
 class Episodes(NamedTuple):
@@ -218,12 +218,16 @@ def refuse_too_few_instances(
 
 
 def refuse_other_spaces(found: Spec, trained: Spec, subject: str) -> None:
-    """Bounds may differ, since the network scales by those that it was trained with."""
+    """A Box's bounds may differ, as the network scales by those that it was trained with."""
+
+    def describe(leaf: ObservationLeaf) -> str:
+        text = f"{leaf.name} {leaf.kind} {leaf.dtype}{list(leaf.shape)}"
+        if leaf.kind != "categorical":
+            return text
+        return f"{text} from {list(map(int, leaf.low))} to {list(map(int, leaf.high))}"
 
     def outline(spec: Spec) -> str:
-        leaves = [
-            f"{leaf.name} {leaf.kind} {leaf.dtype}{list(leaf.shape)}" for leaf in spec.observations
-        ]
+        leaves = map(describe, spec.observations)
         masked = ", with a mask" if spec.mask_source else ""
         return f"{'; '.join(leaves)}; actions {list(spec.action_sizes)}{masked}"
 

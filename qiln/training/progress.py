@@ -73,7 +73,9 @@ class Progress:
             f"{speed:,.0f} steps/s",
             f"{tqdm.format_interval(max(self._total_steps - self._step, 0) / speed)} left",
         ]
-        print(", ".join(filter(None, parts)), file=sys.stderr, flush=True)
+        # Ctrl-C also ends a `tee` that reads stderr, and the run has yet to save.
+        with contextlib.suppress(OSError):
+            print(", ".join(filter(None, parts)), file=sys.stderr, flush=True)
 
 
 def _loggers_that_print() -> list[logging.Logger]:

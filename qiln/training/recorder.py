@@ -8,10 +8,11 @@ from qiln.agents.q_function import Variables
 from qiln.configs.flagfile import format_flag
 from qiln.configs.resolve import Resolved
 from qiln.training import hosts
+from qiln.training.items import Arrays
 from qiln.training.logs import RunLog
 from qiln.training.store import Checkpoint, DamagedCheckpoint, checkpoint_exists, write_checkpoint
 from qiln.training.stored import POLICY, RunFolder
-from qiln.training.trees import Arrays, flatten, is_finite
+from qiln.training.trees import flatten, is_finite
 
 _logger = logging.getLogger(__name__)
 

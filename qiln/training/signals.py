@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import sys
 import threading
 from types import FrameType
 from typing import Any, Self
@@ -38,6 +39,8 @@ class StopSignals:
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT:
+            if self._interrupted and hasattr(sys, "ps1"):
+                raise KeyboardInterrupt  # A notebook or a prompt holds other work too.
             if self._interrupted:
                 os._exit(128 + signal.SIGINT)  # An exception would wait for the writing thread.
             self._interrupted = True

@@ -15,9 +15,10 @@ from qiln.envs.base import Snapshot
 from qiln.training import hosts
 from qiln.training.devices import local_share
 from qiln.training.driver import RUN_SCOPES, SPLIT, Driver, RunState, World
+from qiln.training.items import Arrays
 from qiln.training.store import Checkpoint
 from qiln.training.stored import POLICY
-from qiln.training.trees import Arrays, find_mismatch, flatten, unflatten
+from qiln.training.trees import find_mismatch, flatten, unflatten
 from qiln.types import Array, PyTree
 
 _EPISODE = "tally/acting/episode"

@@ -18,8 +18,9 @@ from qiln.configs.config import entries_of
 from qiln.configs.flagfile import format_flag, read_flagfile
 from qiln.configs.resolve import Change, Resolved, resolve_stored
 from qiln.configs.schema import Entry
+from qiln.configs.values import parse_value
 from qiln.errors import UsageError
-from qiln.files import atomic_output
+from qiln.files import atomic_output, user_path
 from qiln.training.logs import METRICS_NAME, read_metrics
 from qiln.training.store import Checkpoint, CheckpointStore, DamagedCheckpoint, checkpoint_exists
 from qiln.training.trees import unflatten
@@ -40,7 +41,7 @@ class RunFolder:
 
     @classmethod
     def at(cls, path: str | Path) -> "RunFolder":
-        return cls(Path(os.path.expanduser(path)))  # noqa: PTH111 (pathlib raises for `~name`)
+        return cls(user_path(path))
 
     @property
     def holds_run(self) -> bool:
@@ -99,8 +100,10 @@ class RunFolder:
             for name, text in resolved.texts.items()
             if before.get(name, text) != text
         ]
+        # A finished run keeps the versions that trained it.
+        trained_with = self._comments(_VERSIONS) * (step >= resolved.settings.run.total_steps)
         lines = [
-            _VERSIONS + _versions(),
+            _VERSIONS + (trained_with[0] if trained_with else _versions()),
             *(_CHANGE + " ".join(change.splitlines()) for change in history),
             *(format_flag(name, text) for name, text in resolved.texts.items()),
         ]
@@ -141,7 +144,7 @@ class RunFolder:
 
     def find_checkpoint(self, which: str | int) -> Checkpoint:
         """Opens `latest`, `best` or a step, for its policy."""
-        if seeds := sorted(self.path.glob("seed_*")):
+        if seeds := sorted(x for x in self.path.glob("seed_*") if RunFolder(x).holds_run):
             raise UsageError(f"{self.path} holds {len(seeds)} seeds. Name one, such as {seeds[0]}.")
         if which == "latest":
             if checkpoint := self.newest_sound([POLICY]):
@@ -152,7 +155,7 @@ class RunFolder:
                 return Checkpoint(self.best)
             raise UsageError(f"{self.path} has no best policy, as it has not been evaluated yet.")
         try:
-            step = int(which)
+            step = parse_value(str(which), int)
         except ValueError:
             raise UsageError(f"--checkpoint is latest, best or a step, not {which!r}.") from None
         return self.store.open(step)
@@ -186,9 +189,9 @@ class StoredPolicy:
         resolved, _ = resolve_stored(given, folder.read_flags() | unused)
         resolved.require_objects(*ACTING_PARTS)
         q = QFunction(resolved.settings.agent, folder.read_spec())
-        checkpoint = folder.find_checkpoint(which)
         like = jax.eval_shape(Perception(q).init, jax.random.key(0))
         try:
+            checkpoint = folder.find_checkpoint(which)
             variables = unflatten(checkpoint.read(POLICY), like, checkpoint.path)
         except DamagedCheckpoint as damage:
             raise UsageError(f"{damage} Choose another --checkpoint.") from damage

@@ -10,6 +10,7 @@ from qiln.agents.agent import Scope
 from qiln.agents.clock import Pace
 from qiln.configs.config import Config, given_in
 from qiln.configs.resolve import resolve_early
+from qiln.configs.settings import Settings
 from qiln.errors import RunError, Stopped
 from qiln.training import hosts, messages
 from qiln.training.claim import Claim, claim_run
@@ -24,8 +25,6 @@ from qiln.training.reporting import Callback, Reporter
 from qiln.training.result import Result, read_result
 from qiln.training.signals import StopSignals
 from qiln.training.snapshots import Snapshots, has_replay
-
-__all__ = ["Result", "train"]
 
 _logger = logging.getLogger(__name__)
 
@@ -44,14 +43,19 @@ def train(config: Config, callback: Callback | None = None) -> Result:
         KeyboardInterrupt: A signal stopped the run, after saving it.
     """
     early = resolve_early(given_in(config)).settings
-    dispatch_inline_on_one_core()
-    hosts.join_cluster(early.hardware, bool(early.run.run_dir))
-    if early.hardware.compilation_cache:
-        use_compilation_cache()
+    set_up_jax(early)
     with hosts.lost_peers_explained(), contextlib.ExitStack() as locks:
         claim = claim_run(config, early.run.run_dir, locks)
         with StopSignals() as signals:
             return _Training(claim, callback, signals).run()
+
+
+def set_up_jax(settings: Settings) -> None:
+    """Makes the choices that must precede the first use of a device."""
+    dispatch_inline_on_one_core()
+    hosts.join_cluster(settings.hardware, bool(settings.run.run_dir))
+    if settings.hardware.compilation_cache:
+        use_compilation_cache()
 
 
 class _Training:
@@ -83,7 +87,9 @@ class _Training:
             for member in members:
                 if member.seed not in self._failures:
                     member.folder.store.drop_replay()
-        self._stop_if_signalled()  # Or a sweep would go on to its next run.
+        (signal,) = hosts.largest(self._signals.received or 0)
+        if signal:  # It came after the last chunk. A sweep must not go on to its next run.
+            raise Stopped(signal)
         if self._failures:
             raise RunError("\n".join(self._failures.values()))
         seeds = tuple(read_result(one.seed, one.folder, job.resolved) for one in members)

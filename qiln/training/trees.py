@@ -7,9 +7,8 @@ import jax
 import numpy as np
 
 from qiln.errors import UsageError
+from qiln.training.items import Arrays
 from qiln.types import PyTree
-
-Arrays = dict[str, np.ndarray]
 
 
 def flatten(tree: PyTree) -> Arrays:

@@ -4,6 +4,7 @@ import re
 import signal
 from pathlib import Path
 
+import jax
 import pytest
 
 from qiln.configs.config import given_in
@@ -128,6 +129,14 @@ def test_a_failure_does_not_stop_the_rest(trained):
     outcome = sweep("--over=label fail crash fine")
     assert (outcome.status, len(trained)) == (1, 3)
     assert "2 of 3 combinations failed:\n  --index=0 label=fail: Diverged." in outcome.stderr
+
+
+def test_with_several_processes_a_failure_stops_the_rest(trained, monkeypatch):
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr("qiln.cli.main._leave_cluster", lambda status: None)
+    outcome = sweep("--over=label fail fine")
+    assert (outcome.status, len(trained)) == (1, 1)
+    assert "ends the sweep:\n  --index=0 label=fail: Diverged." in outcome.stderr
 
 
 def test_a_signal_stops_the_rest(trained):

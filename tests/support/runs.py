@@ -61,6 +61,10 @@ def command(*arguments):
     return Outcome(status, stdout.getvalue(), stderr.getvalue())
 
 
+def train_command(run_dir, *flags, **changes):
+    return command("train", *as_flags(tiny(run_dir, **changes)), *flags)
+
+
 def reproducible_lines(run_dir):
     """The log without its wall-clock tags."""
     lines = read_metrics(Path(run_dir) / "metrics.jsonl")

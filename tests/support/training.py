@@ -18,7 +18,7 @@ from qiln.training import train as train_module
 from qiln.training.fused_driver import FusedDriver
 from qiln.training.job import Job
 from qiln.training.stored import RunFolder
-from tests.support.runs import as_flags, command, reproducible_lines, tiny, train
+from tests.support.runs import reproducible_lines, train
 
 HOST = {"env": "CartPole-v1"}
 
@@ -40,10 +40,6 @@ def kill_at(step):
 def train_until_killed(run_dir, step, **changes):
     with pytest.raises(Killed):
         train(run_dir, kill_at(step), **changes)
-
-
-def train_command(run_dir, *flags, **changes):
-    return command("train", *as_flags(tiny(run_dir, **changes)), *flags)
 
 
 def saved_state(run_dir, step=None):

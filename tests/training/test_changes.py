@@ -3,15 +3,12 @@
 import json
 import re
 
-import jax
 import numpy as np
 import pytest
 
-import qiln
 from qiln.training.snapshots import has_replay
-from qiln.training.store import Checkpoint
 from qiln.training.stored import RunFolder
-from tests.support.runs import command, reproducible_lines, train
+from tests.support.runs import command, reproducible_lines, train, train_command
 from tests.support.training import (
     assert_same_arrays,
     assert_same_run,
@@ -19,8 +16,6 @@ from tests.support.training import (
     contents,
     copy_of,
     saved_state,
-    train_command,
-    train_until_killed,
 )
 
 pytestmark = pytest.mark.usefixtures("shared_programs")
@@ -82,8 +77,10 @@ def test_other_library_versions_get_a_warning(fused_run, tmp_path):
     run_dir = copy_of(fused_run, tmp_path)
     stored = run_dir / "config.flags"
     stored.write_text(re.sub(r"optax [^,]+", "optax 0.0.1", stored.read_text()))
+    assert "optax" not in train_command(run_dir).stderr  # It is finished, so nothing trains.
     outcome = train_command(run_dir, total_steps=404)
     assert outcome.status == 0 and "last trained with optax 0.0.1." in outcome.stderr
+    assert "optax 0.0.1" not in stored.read_text()
 
 
 def test_config_flags_repeats_the_run_and_gives_any_label_back(fused_run, tmp_path):
@@ -143,24 +140,6 @@ def test_replay_is_deleted_only_when_the_run_is_done(tmp_path):
     result = train(tmp_path)
     assert steps_with_replay(tmp_path) == [] and not list(tmp_path.glob("*/*/replay*"))
     assert result.policy.act(np.zeros(4)) in (0, 1)
-
-
-def test_the_best_policy_is_kept_apart_across_a_kill(tmp_path):
-    flags = {"eval_every": 100, "checkpoint_every": 100}
-    train_until_killed(tmp_path, 200, **flags)
-    scores = {line["step"]: line["eval/return"] for line in train(tmp_path, **flags).metrics}
-    score, step = max((score, step) for step, score in scores.items())
-    assert Checkpoint(tmp_path / "best").record == {"step": step, "score": score}
-    found, expected = (qiln.load_policy(tmp_path, which).params for which in ("best", step))
-    jax.tree.map(np.testing.assert_array_equal, found, expected)
-
-
-def test_a_worse_policy_never_replaces_the_best(fused_run, tmp_path):
-    run_dir = copy_of(fused_run, tmp_path)
-    best = Checkpoint(run_dir / "best").record
-    # No policy scores more than its cap, and no CartPole falls sooner.
-    assert train(run_dir, total_steps=404, eval_max_steps=2).score == 2
-    assert Checkpoint(run_dir / "best").record == best
 
 
 @pytest.mark.slow

@@ -15,8 +15,8 @@ from gymnasium import spaces
 
 import qiln
 from tests.support.host_envs import Counter, Faulty, wrapped_masked
-from tests.support.runs import ROOT, command, reproducible_lines, tiny, train
-from tests.support.training import child_processes, train_command
+from tests.support.runs import ROOT, command, reproducible_lines, tiny, train, train_command
+from tests.support.training import child_processes
 from tests.support.user_envs import Bandit, Drawn, Steady, signed_bandit
 
 slow, thorough = pytest.mark.slow, pytest.mark.thorough

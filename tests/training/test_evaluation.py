@@ -6,7 +6,9 @@ import pytest
 from gymnasium import spaces
 
 import qiln
-from qiln.errors import RunError
+from qiln.envs.codec import spec_from_spaces
+from qiln.errors import RunError, UsageError
+from qiln.training.evaluation import refuse_other_spaces
 from tests.support import device_envs
 from tests.support.fixed_policies import fixed
 from tests.support.host_envs import wrapped_masked
@@ -120,3 +122,12 @@ def test_a_users_jax_environment_gets_ordinary_keys():
 
     returns = fixed(Arrivals, eval_episodes=1_000).play().returns
     assert (returns.mean(), returns.var()) == pytest.approx((5, 5), rel=0.2)
+
+
+def test_other_bounds_are_allowed_and_other_categories_are_not():
+    def compare(*observed):
+        refuse_other_spaces(*(spec_from_spaces(x, spaces.Discrete(2)) for x in observed), "It")
+
+    compare(spaces.Box(0, 2, (3,)), spaces.Box(0, 1, (3,)))
+    with pytest.raises(UsageError, match=r"Here: .* to \[63\]"):
+        compare(spaces.Discrete(64), spaces.Discrete(16))

@@ -15,7 +15,7 @@ from qiln.training import checkpoint, loop
 from qiln.training.folder import lock_run
 from qiln.training.fused_driver import FusedDriver
 from qiln.training.host_driver import HostDriver
-from tests.support.runs import TASKS, as_flags, reproducible_lines, tiny, train
+from tests.support.runs import TASKS, as_flags, reproducible_lines, tiny, train, train_command
 from tests.support.training import (
     HOST,
     assert_same_run,
@@ -25,7 +25,6 @@ from tests.support.training import (
     copy_of,
     poison_weights,
     saved_state,
-    train_command,
     wait_until,
 )
 

@@ -13,8 +13,8 @@ import qiln
 from qiln.configs.settings import HardwareSettings
 from qiln.errors import RunError, UsageError
 from qiln.training import hosts
-from tests.support.runs import as_flags, command, reproducible_lines, tiny, train
-from tests.support.training import HOST, assert_same_run, checkpoint_steps, wait_until
+from tests.support.runs import as_flags, command, reproducible_lines, tiny, train, train_command
+from tests.support.training import HOST, assert_same_run, checkpoint_steps, copy_of, wait_until
 
 
 @pytest.fixture
@@ -88,6 +88,12 @@ def test_only_a_failed_exchange_is_blamed_on_another_process(monkeypatch):
         raise ValueError("UNKNOWN: Gloo all-reduce failed: Connection closed by peer")
     with pytest.raises(ValueError, match="shapes"), hosts.lost_peers_explained():
         raise ValueError("Incompatible shapes")
+
+
+@pytest.mark.usefixtures("shared_programs")
+def test_a_signal_to_another_process_counts_after_the_last_chunk(fused_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(hosts, "largest", lambda _: [signal.SIGTERM])
+    assert train_command(copy_of(fused_run, tmp_path)).status == 128 + signal.SIGTERM
 
 
 @pytest.mark.slow

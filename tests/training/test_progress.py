@@ -2,6 +2,7 @@ import io
 import logging
 import sys
 import time
+from unittest import mock
 
 from qiln.training.progress import Progress
 
@@ -35,6 +36,14 @@ def test_speed_and_time_left_leave_compilation_out(capsys, monkeypatch):
     now = 70
     progress.update(1_008, None)
     assert capsys.readouterr().err == "step 1,008 of 10,008, 100 steps/s, 01:30 left\n"
+
+
+def test_a_closed_pipe_does_not_end_the_run(monkeypatch):
+    progress = Progress(10, 0)
+    monkeypatch.setattr(sys, "stderr", mock.Mock(**{"write.side_effect": BrokenPipeError}))
+    progress.update(10, 1.0)
+    progress.close()
+    sys.stderr.write.assert_called()
 
 
 def test_quiet_prints_nothing(capsys):

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 import qiln
 from qiln.training.store import write_checkpoint
 from qiln.training.stored import RunFolder
-from tests.support.runs import command, reproducible_lines, train
+from tests.support.runs import command, reproducible_lines, train, train_command
 from tests.support.training import (
     HOST,
     assert_same_arrays,
@@ -21,7 +21,6 @@ from tests.support.training import (
     contents,
     copy_of,
     saved_state,
-    train_command,
     train_until_killed,
 )
 

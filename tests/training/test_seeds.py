@@ -8,7 +8,7 @@ import pytest
 
 import qiln
 from qiln.training.stored import RunFolder
-from tests.support.runs import command, reproducible_lines, train
+from tests.support.runs import command, reproducible_lines, train, train_command
 from tests.support.training import (
     HOST,
     assert_same_run,
@@ -18,7 +18,6 @@ from tests.support.training import (
     poison_weights,
     saved_state,
     shared_programs,
-    train_command,
     train_until_killed,
 )
 
@@ -58,6 +57,12 @@ def test_a_seed_evaluates_and_continues_alone_and_the_group_then_keeps_it(group_
 def test_the_folder_above_the_seeds_holds_no_policy(group_run):
     with pytest.raises(qiln.UsageError, match=r"holds 2 seeds.*seed_0"):
         qiln.load_policy(group_run)
+
+
+def test_a_file_named_like_a_seed_does_not_hide_the_policy(fused_run, tmp_path):
+    run_dir = copy_of(fused_run, tmp_path)
+    (run_dir / "seed_3.gif").touch()
+    assert qiln.load_policy(run_dir, "0.4k").act(np.zeros(4)) in (0, 1)
 
 
 @pytest.mark.parametrize(("killed_at", "lost_seed"), [(100, 0), (300, 1)])

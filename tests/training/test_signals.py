@@ -33,6 +33,14 @@ def test_a_second_interrupt_leaves_at_once():
     assert (result.returncode, result.stdout) == (130, "0\n")
 
 
+def test_a_second_interrupt_spares_a_notebook(monkeypatch):
+    monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
+    with StopSignals():
+        signal.raise_signal(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+
 def test_other_threads_leave_the_handlers_alone():
     def handler_inside():
         with StopSignals():

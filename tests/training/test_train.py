@@ -13,8 +13,8 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 import qiln
 from qiln.training.stored import RunFolder
 from tests.support.host_envs import Counter
-from tests.support.runs import ROOT, command, reproducible_lines, tiny, train
-from tests.support.training import assert_same_run, checkpoint_steps, train_command
+from tests.support.runs import ROOT, command, reproducible_lines, tiny, train, train_command
+from tests.support.training import assert_same_run, checkpoint_steps
 
 pytestmark = pytest.mark.usefixtures("shared_programs")
 
