@@ -30,7 +30,7 @@ def test_a_worse_policy_never_replaces_the_best(fused_run, tmp_path):
     assert Checkpoint(run_dir / "best").record == best
 
 
-def test_a_damaged_best_policy_is_a_usage_error(self, fused_run, tmp_path):
+def test_a_damaged_best_policy_is_a_usage_error(fused_run, tmp_path):
     run_dir = copy_of(fused_run, tmp_path)
     (run_dir / "best" / "manifest-0.json").write_text("{")
     with pytest.raises(qiln.UsageError, match="Choose another --checkpoint"):
