@@ -2,6 +2,7 @@
 
     python scripts/games.py minatar_fast                          # every game and seed
     python scripts/games.py minatar_dqn --games breakout --seeds 0
+    python scripts/games.py ablation                              # a sweep and its report
     python scripts/games.py atari_fast atari_rainbow_dopamine     # these need a GPU
 
 Each run's summary goes to docs/scores/, from which scripts/results_page.py makes the page. MinAtar
@@ -14,6 +15,7 @@ import dataclasses
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -30,24 +32,44 @@ MINATAR = ("asterix", "breakout", "freeway", "seaquest", "space_invaders")
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    games: tuple[str, ...]
+    steps: dict[str, str | None]  # By game. None is the preset's own.
     seeds: int
-    flags: tuple[str, ...] = ()  # Beside the preset's.
+    flags: tuple[str, ...] = ()
 
 
 STUDIES = {
-    "minatar_dqn": Study(MINATAR, 2, ("--total_steps=1M",)),
-    "minatar_fast": Study(MINATAR, 3),
-    "atari_fast": Study(("Pong", "Breakout"), 3),
-    "atari_rainbow_dopamine": Study(("Pong",), 1, ("--num_envs=64", "--total_steps=2.5M")),
+    "minatar_dqn": Study(dict.fromkeys(MINATAR, "1M"), 2),
+    "minatar_fast": Study(dict.fromkeys(MINATAR), 3),
+    "atari_fast": Study({"Pong": "1M", "Breakout": "4M"}, 3),
+    "atari_rainbow_dopamine": Study({"Pong": "2.5M"}, 1, ("--num_envs=64",)),
 }
+ABLATION = (
+    "--flagfile=minatar_fast",
+    "--env=minatar/breakout",
+    "--total_steps=1M",
+    "--learning_rate_steps=1M",
+    "--eval_every=100k",
+    "--eval_episodes=100",
+    "--num_seeds=5",
+    "--over=agent dqn double_dqn c51",
+    "--over=replay uniform prioritized",
+)
 
 
 def measure(preset: str, game: str, seed: int, run_dir: Path) -> dict[str, Any]:
     flags = [f"--flagfile={preset}", f"--seed={seed}", *STUDIES[preset].flags]
+    if steps := STUDIES[preset].steps[game]:
+        flags.append(f"--total_steps={steps}")
     env = f"minatar/{game}" if game in MINATAR else f"ALE/{game}-v5"
     started, before = time.perf_counter(), os.times()
-    _qiln("train", run_dir, f"--env={env}", *flags, "--eval_episodes=0", "--delete_replay_at_end")
+    _qiln(
+        "train",
+        f"--run_dir={run_dir}",
+        f"--env={env}",
+        *flags,
+        "--eval_episodes=0",
+        "--delete_replay_at_end",
+    )
     seconds, after = time.perf_counter() - started, os.times()
     busy = sum(after[2:4]) - sum(before[2:4])  # The children's user and system time.
 
@@ -58,9 +80,8 @@ def measure(preset: str, game: str, seed: int, run_dir: Path) -> dict[str, Any]:
     return {
         "seconds": round(seconds),
         "processor_seconds": round(busy),
-        "final": json.loads(_qiln("eval", run_dir, *scoring).splitlines()[-1]),
+        "final": json.loads(_qiln("eval", f"--run_dir={run_dir}", *scoring).splitlines()[-1]),
         "curve": training_curve(run_dir),
-        "machine": describe_machine(sys.executable),
     }
 
 
@@ -70,8 +91,24 @@ def training_curve(run_dir: Path) -> list[tuple[int, float]]:
     return [(x["step"], round(x["train/return"], 2)) for x in lines if "train/return" in x]
 
 
-def _qiln(command: str, run_dir: Path, *flags: str) -> str:
-    words = [sys.executable, "-m", "qiln", command, f"--run_dir={run_dir}", *flags]
+def ablate(folder: Path) -> None:
+    """Keeps the report's table and its figure. The same command continues the sweep."""
+    _qiln("sweep", f"--run_dir={folder / 'sweep'}", *ABLATION, "--delete_replay_at_end")
+    _qiln("report", str(folder / "sweep"), f"--out={folder / 'report'}")
+    summary = json.loads((folder / "report" / "summary.json").read_bytes())
+    runs = [{name: run[name] for name in ("method", "seed", "score")} for run in summary["runs"]]
+    _keep("ablation.json", {"scores": summary["scores"], "runs": runs})
+    shutil.copy(folder / "report" / "curves.png", ROOT / "docs" / "images" / "ablation.png")
+
+
+def _keep(name: str, summary: dict[str, Any]) -> None:
+    (SUMMARIES / name).parent.mkdir(exist_ok=True)
+    summary = summary | {"machine": describe_machine(sys.executable)}
+    (SUMMARIES / name).write_text(json.dumps(summary) + "\n", encoding="utf-8")
+
+
+def _qiln(*arguments: str) -> str:
+    words = [sys.executable, "-m", "qiln", *arguments]
     return subprocess.run(words, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
@@ -79,27 +116,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("presets", nargs="+", choices=STUDIES)
+    parser.add_argument("presets", nargs="+", choices=[*STUDIES, "ablation"])
     parser.add_argument("--games", nargs="+")
     parser.add_argument("--seeds", nargs="+", type=int)
     parser.add_argument("--core", type=int, default=0, help="the core for MinAtar runs")
     parser.add_argument("--runs", type=Path, default=ROOT / "runs" / "games")
     options, all_cores = parser.parse_args(), os.sched_getaffinity(0)
-    for preset in options.presets:
-        if unknown := set(options.games or ()) - set(STUDIES[preset].games):
+    presets = [name for name in options.presets if name in STUDIES]
+    for preset in presets:
+        if unknown := set(options.games or ()) - set(STUDIES[preset].steps):
             parser.error(f"{preset} is not measured on {', '.join(sorted(unknown))}")
 
     options.runs.mkdir(parents=True, exist_ok=True)
-    for preset in options.presets:
-        games, seeds = options.games or STUDIES[preset].games, range(STUDIES[preset].seeds)
+    if "ablation" in options.presets:
+        ablate(options.runs / "ablation")
+    for preset in presets:
+        games, seeds = options.games or STUDIES[preset].steps, range(STUDIES[preset].seeds)
         for seed, game in itertools.product(options.seeds or seeds, games):
             os.sched_setaffinity(0, [options.core] if game in MINATAR else all_cores)
             # A new folder, since a run that is continued cannot be timed.
             run_dir = tempfile.mkdtemp(prefix=f"{preset}-{game}-{seed}-", dir=options.runs)
             summary = measure(preset, game, seed, Path(run_dir))
-            path = SUMMARIES / preset / f"{game}_{seed}.json"
-            path.parent.mkdir(exist_ok=True)
-            path.write_text(json.dumps(summary) + "\n", encoding="utf-8")
+            _keep(f"{preset}/{game}_{seed}.json", summary)
             print(preset, game, seed, summary["final"], flush=True)
 
 

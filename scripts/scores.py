@@ -4,7 +4,7 @@
     python scripts/scores.py acrobot taxi     # some
 
 Runs go to runs/scores/ and continue if they were stopped. Each row's scores are written to
-docs/scores/, and the table in docs/results.md is made from those files. The exit status is 1 if a
+docs/scores/, from which scripts/results_page.py makes the page. The exit status is 1 if a
 goal is missed. Settings were tuned on seeds from 100 up; these runs start at seed 0.
 """
 
@@ -13,8 +13,6 @@ import contextlib
 import dataclasses
 import io
 import json
-import re
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -26,7 +24,7 @@ from qiln.agents import RECIPES
 from qiln.cli.main import main as run_command
 
 ROOT = Path(__file__).resolve().parents[1]
-SUMMARIES, PAGE = ROOT / "docs" / "scores", ROOT / "docs" / "results.md"
+SUMMARIES = ROOT / "docs" / "scores"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,29 +75,6 @@ def score(run_dir: Path, row: Row) -> float:
     return json.loads(stdout.getvalue().splitlines()[-1])["mean_return"]
 
 
-def table() -> str:
-    lines = [
-        "| Row | Scored on | Steps | Median | Lowest | Highest | Goal | Seeds at the goal |",
-        "|---|---|--:|--:|--:|--:|--:|--:|",
-    ]
-    for name, row in ROWS.items():
-        if (path := SUMMARIES / f"{name}.json").exists():
-            summary = json.loads(path.read_text(encoding="utf-8"))
-            scores = summary["scores"]
-            figures = [f"{x:.4g}" for x in (statistics.median(scores), min(scores), max(scores))]
-            reached = f"{sum(x >= row.goal for x in scores)} of {len(scores)}"
-            cells = [
-                f"`{name}`",
-                row.scored_on,
-                f"{summary['steps']:,}",
-                *figures,
-                row.goal,
-                reached,
-            ]
-            lines.append(f"| {' | '.join(map(str, cells))} |")
-    return "\n".join(lines)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
@@ -114,8 +89,6 @@ def main() -> int:
         print(name, summary["scores"], flush=True)
         if sum(x >= ROWS[name].goal for x in summary["scores"]) < ROWS[name].needed:
             missed.append(name)
-        page = PAGE.read_text(encoding="utf-8")
-        PAGE.write_text(re.sub(r"\| Row \|.*(\n\|.*)*", table(), page), encoding="utf-8")
     if missed:
         print(f"Missed the goal: {', '.join(missed)}")
     return int(bool(missed))

@@ -1,0 +1,150 @@
+"""Rewrites the tables and figures of docs/results.md from the summaries in docs/scores/.
+
+    python scripts/results_page.py
+
+scripts/scores.py and scripts/games.py make those summaries. A run that has none is "not measured".
+"""
+
+import json
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from games import MINATAR, STUDIES
+from matplotlib.figure import Figure
+from scores import ROWS, SUMMARIES
+
+from qiln.reports.statistics import Estimate
+from qiln.reports.tables import describe
+
+PAGE = SUMMARIES.parent / "results.md"
+MISSING = "not measured"
+LAST_STEPS = 100_000  # A training return is the mean of the log lines in this stretch.
+
+# In the order of MINATAR. The page gives the sources.
+PUBLISHED_DQN = (7, 9, 48, 1, 33)
+TUNED_DQN = (42, 31, 62, 75, 197)
+BEST_PUBLISHED = (56, 54, 63, 132, 282)
+
+
+def classic() -> str:
+    rows = []
+    for name, row in ROWS.items():
+        summary = _read(f"{name}.json")[0]
+        scores = summary["scores"]
+        figures = [f"{x:.4g}" for x in (statistics.median(scores), min(scores), max(scores))]
+        reached = f"{sum(x >= row.goal for x in scores)} of {len(scores)}"
+        steps = f"{summary['steps']:,}"
+        rows.append([f"`{name}`", row.scored_on, steps, *figures, row.goal, reached])
+    return _table("Row|Scored on|Steps|Median|Lowest|Highest|Goal|Seeds at the goal", rows)
+
+
+def minatar_fast() -> str:
+    rows = [
+        [_title(game), *_final_cells("minatar_fast", game), tuned, best]
+        for game, tuned, best in zip(MINATAR, TUNED_DQN, BEST_PUBLISHED, strict=True)
+    ]
+    return _table("Game|Median|Each seed|Minutes|Tuned DQN|Best published", rows)
+
+
+def minatar_dqn() -> str:
+    rows = []
+    for game, published in zip(MINATAR, PUBLISHED_DQN, strict=True):
+        ends = [
+            statistics.mean(y for x, y in run["curve"] if x > run["curve"][-1][0] - LAST_STEPS)
+            for run in _runs("minatar_dqn", game)
+        ]
+        training = ", ".join(f"{x:.1f}" for x in ends) or MISSING
+        rows.append([_title(game), training, published, *_final_cells("minatar_dqn", game)[1:]])
+    return _table("Game|Training return of each seed|Published|Final policy|Minutes", rows)
+
+
+def ablation() -> str:
+    rows = [
+        [row["method"], row["seeds"], describe(_estimate(row, "mean")), f"{row['median']:.1f}"]
+        for summary in _read("ablation.json")
+        for row in summary["scores"]
+    ]
+    return _table("Method|Seeds|Mean [95% interval]|Median", rows or [[MISSING, "", "", ""]])
+
+
+def atari() -> str:
+    rows = [
+        [f"`{preset}`", game, study.steps[game], *_final_cells(preset, game)]
+        for preset, study in STUDIES.items()
+        for game in study.steps
+        if game not in MINATAR
+    ]
+    return _table("Preset|Game|Steps|Median|Each seed|Minutes", rows)
+
+
+TABLES = {table.__name__: table for table in (classic, minatar_fast, minatar_dqn, ablation, atari)}
+
+
+def with_tables(page: str) -> str:
+    """Replaces the table that follows each `<!-- name -->`."""
+    return re.sub(
+        r"<!-- (\w+) -->\n\n(?:\|.*\n)+",
+        lambda old: f"<!-- {old[1]} -->\n\n{TABLES[old[1]]()}\n",
+        page,
+    )
+
+
+def draw_curves(preset: str, marks: dict[str, Sequence[float]]) -> None:
+    """A panel for each game, with a line for each seed and a level for each published score."""
+    figure = Figure((11, 2.5), layout="constrained")
+    for index, (game, panel) in enumerate(zip(MINATAR, figure.subplots(1, 5), strict=True)):
+        for run in _runs(preset, game):
+            steps, returns = np.transpose(run["curve"])
+            panel.plot(steps / 1e6, returns, "#0072b2", linewidth=1, label=f"{preset}, training")
+        for (label, levels), dashes in zip(marks.items(), ("--", ":"), strict=False):
+            panel.axhline(levels[index], color="#d55e00", linestyle=dashes, label=label)
+        panel.set(title=_title(game), xlabel="Millions of steps", xlim=0, ylim=0)
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set_ylabel("Return")
+    lines = {line.get_label(): line for panel in figure.axes for line in panel.lines}
+    figure.legend(handles=lines.values(), loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(PAGE.parent / "images" / f"{preset}.png", dpi=130)
+
+
+def _final_cells(preset: str, game: str) -> list[str]:
+    """The median, each seed's score with its standard error, and the longest time."""
+    if not (runs := _runs(preset, game)):
+        return [MISSING, "", ""]
+    finals = [run["final"] for run in runs]
+    each = (
+        f"{x['mean_return']:.1f} ± {x['std_return'] / x['episodes'] ** 0.5:.1f}" for x in finals
+    )
+    seconds = max(run["processor_seconds" if game in MINATAR else "seconds"] for run in runs)
+    median = statistics.median(final["mean_return"] for final in finals)
+    return [f"{median:.1f}", ", ".join(each), f"{seconds / 60:.1f}"]
+
+
+def _runs(preset: str, game: str) -> list[dict[str, Any]]:
+    return _read(f"{preset}/{game}_*.json")
+
+
+def _read(pattern: str) -> list[dict[str, Any]]:
+    return [json.loads(path.read_bytes()) for path in sorted(SUMMARIES.glob(pattern))]
+
+
+def _estimate(row: dict[str, Any], name: str) -> Estimate:
+    return Estimate(row[name], row[f"{name}_low"], row[f"{name}_high"])
+
+
+def _title(game: str) -> str:
+    return game.replace("_", " ").title()
+
+
+def _table(header: str, rows: Iterable[Sequence[object]]) -> str:
+    names = header.split("|")
+    lines = [names, ["---", *["--:"] * (len(names) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(with_tables(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    draw_curves("minatar_dqn", {"Published DQN at 1M steps": PUBLISHED_DQN})
+    draw_curves("minatar_fast", {"Best published": BEST_PUBLISHED, "Tuned DQN": TUNED_DQN})
