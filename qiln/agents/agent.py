@@ -150,7 +150,9 @@ def build_agent(settings: AgentSettings, spec: Spec, num_envs: int, axis_name: A
     plan = settings.replay.plan(
         Geometry(num_envs, settings.batch_size, length, history + 1 + reach)
     )
-    replay = Replay(settings.replay, plan.rows, reach, history, length, axis_name)
+    replay = Replay(
+        settings.replay, plan.rows, reach=reach, history=history, length=length, axis_name=axis_name
+    )
     return Agent(QFunction(settings, spec, axis_name), replay, plan, num_envs)
 
 

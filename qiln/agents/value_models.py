@@ -54,7 +54,7 @@ class Scalar(ValueModel):
     distance: Literal["huber", "squared"] = setting("squared", "The loss of a TD error.")
     huber_delta: float = setting(
         1.0,
-        "The error at which the Huber loss turns linear; quantiles also take 0.",
+        "The error at which the Huber loss turns linear.",
         POSITIVE,
         needs=Needs("distance", lambda distance: distance == "huber"),
     )

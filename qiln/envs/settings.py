@@ -17,7 +17,7 @@ class AtariSettings:
     """The protocol of Atari games. The defaults are Dopamine's."""
 
     sticky_actions: float = setting(0.25, "Chance that a frame repeats the last action.", FRACTION)
-    noop_max: int = setting(0, "Most no-op actions that start an episode.", NOT_NEGATIVE)
+    noop_max: int = setting(0, "Most no-op frames that start an episode.", NOT_NEGATIVE)
     eval_noop_max: int | None = setting(
         None, "The same in evaluation; auto is --noop_max.", NOT_NEGATIVE, effect=Effect.ADJUSTABLE
     )

@@ -39,6 +39,7 @@ class Replay:
 
     sampler: Sampler
     rows: int
+    _: dataclasses.KW_ONLY
     reach: int = 1
     history: int = 0
     length: int = 1

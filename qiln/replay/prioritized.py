@@ -22,7 +22,7 @@ class Priorities(struct.PyTreeNode):
     rows: int = struct.field(pytree_node=False)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Prioritized(SteadySampler):
     """Draws windows in proportion to their priorities, and weights them to undo the bias."""
 

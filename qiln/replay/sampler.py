@@ -79,7 +79,7 @@ class Sampler(abc.ABC):
         return stored
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class SteadySampler(Sampler):
     """Draws from a long history, at a steady rate."""
 

@@ -16,7 +16,7 @@ class Queues(NamedTuple):
     length: Array  # [envs]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Uniform(SteadySampler):
     """Draws every whole window equally often."""
 

@@ -17,6 +17,7 @@ from qiln.configs.schema import as_text, known_flags
 from qiln.configs.values import parse_value
 from qiln.envs.settings import DEVICE_PREFIXES, is_atari
 from qiln.errors import UsageError, suggest
+from qiln.files import user_path
 from qiln.reports.statistics import Floats
 from qiln.training.logs import METRICS_NAME, read_metrics
 from qiln.training.stored import CONFIG_NAME, RunFolder
@@ -53,7 +54,7 @@ def read_runs(folders: Sequence[str], metric: str, x_axis: XAxis, notes: list[st
     """Reads every run under `folders`. Those of no use are left out, with a note."""
     found: dict[Path, Path] = {}
     for folder in folders:
-        paths = list(_find(Path(folder).expanduser()))
+        paths = list(_find(user_path(folder)))
         if not paths:
             raise UsageError(
                 f"There is no run in or under {folder}. Name a folder that was the --run_dir of "

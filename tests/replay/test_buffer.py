@@ -29,7 +29,7 @@ def draw_after_each_step(replay, last, batch_size):
 @pytest.mark.parametrize(("rows", "reach", "batch_size"), [(8, 3, 64), (64, 20, 256)])
 def test_an_endless_episode_gives_whole_windows_after_every_step(sampler, rows, reach, batch_size):
     last = np.zeros((3 * rows, 1), bool)
-    draws, windows = draw_after_each_step(Replay(sampler, rows, reach), last, batch_size)
+    draws, windows = draw_after_each_step(Replay(sampler, rows, reach=reach), last, batch_size)
     assert (np.diff(windows[reach:]) == 1).all()
     assert (windows[reach:, :, -1] - windows[reach:, :, 0] == reach).all()
     assert (draws.weight[reach:] == 1).all()
@@ -41,7 +41,9 @@ def test_exactly_the_whole_windows_are_drawn_and_equally_often(sampler):
     rows, history, reach, batch_size = 9, 2, 2, 2_048
     last = np.zeros((40, 3), bool)
     last[1::2, 0] = last[6::7, 1] = True  # Episodes of one step, of six, and endless.
-    draws, windows = draw_after_each_step(Replay(sampler, rows, reach, history), last, batch_size)
+    draws, windows = draw_after_each_step(
+        Replay(sampler, rows, reach=reach, history=history), last, batch_size
+    )
     excess, freedom = 0.0, 0
     for now in range(history + reach, len(last)):
         starts = range(max(now + 1 - rows, 0) + history, now - reach + 1)

@@ -83,11 +83,22 @@ class Game(NamedTuple):
 
 
 def start() -> Game:
-    scalars = map(jnp.int32, (5, 0, -1, FULL_OXYGEN, 0, 0, 0, FIRST_ENEMY_PERIOD, DIVER_PERIOD))
     # At the highest level an enemy enters on every step, and takes 30 to cross.
-    bodies = Movers.none(32)
-    enemies = Enemies(bodies, bodies.present, bodies.wait, bodies.x)
-    return Game(*scalars, Movers.none(2), Movers.none(2), enemies)  # type: ignore[arg-type, call-arg]
+    bodies, zero = Movers.none(32), jnp.int32(0)
+    return Game(
+        x=jnp.int32(5),
+        y=zero,
+        heading=jnp.int32(-1),
+        oxygen=jnp.int32(FULL_OXYGEN),
+        rescued=zero,
+        level=zero,
+        reload=zero,
+        enemy_timer=jnp.int32(FIRST_ENEMY_PERIOD),
+        diver_timer=jnp.int32(DIVER_PERIOD),
+        shots=Movers.none(2),
+        divers=Movers.none(2),
+        enemies=Enemies(bodies, is_sub=bodies.present, reload=bodies.wait, shot_x=bodies.x),
+    )
 
 
 def advance(game: Game, action: Array, uniform: Array) -> tuple[Game, Array, Array]:
@@ -118,7 +129,7 @@ def observe(game: Game) -> Array:
         return jnp.where(movers.present, movers.x - movers.heading, _GONE)
 
     is_rescued = (columns >= SIDE - 1 - game.rescued) & (columns < SIDE - 1)
-    marks = [
+    marks: list[tuple[Array | int, Array, Array | int]] = [
         (game.y, game.x, FRONT),
         (game.y, game.x - game.heading, BACK),
         (game.shots.y, game.shots.x, SHOT),
