@@ -8,6 +8,9 @@ theme:
   navigation_depth: 2
   highlightjs: false  # It would load from another site. Pygments colours code at build time.
 
+extra_css:
+  - extra.css
+
 nav:
   - Start:
       - index.md
