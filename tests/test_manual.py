@@ -77,7 +77,8 @@ def test_the_tutorial_runs_as_written(tmp_path):
     exec(*blocks("tutorial.md", "python"), names)
     assert names["score"] > 100
     exec(blocks("export.md", "python")[-1], names)
-    assert names["outputs"]["action"].tolist() == [qiln.load_policy("runs/first").act([0] * 4)]
+    best = qiln.load_policy("runs/first", checkpoint="best")
+    assert names["outputs"]["action"].tolist() == [best.act([0] * 4)]
 
 
 @pytest.mark.learning
