@@ -125,7 +125,7 @@ def _mean_curve(runs: Sequence[Run]) -> Curve:
 def _cautions(results: Sequence[Result], metric: str) -> list[str]:
     notes, runs = [], [run for result in results for run in result.runs]
     if few := [result for result in results if len(result.runs) < ENOUGH_SEEDS]:
-        which = some_of([f"{one.method} on {one.task} has {len(one.runs)}" for one in few])
+        which = some_of([f"{one.method} ({len(one.runs)} on {one.task})" for one in few])
         notes.append(
             f"Too few seeds: {which}. One seed gives no interval, and fewer than {ENOUGH_SEEDS} "
             "give a rough one."

@@ -148,7 +148,8 @@ def _tell_apart(methods: Sequence[Method]) -> None:
             shown.append(name)
     taken = []
     for method, own in zip(methods, settings, strict=True):
-        taken.append(" ".join([method.name, *(f"{x}={own[x]}" for x in shown if x in own)]))
+        flags = (f"{x}={own[x] or 'none'}" for x in shown if x in own)
+        taken.append(" ".join([method.name, *flags]))
         number = taken.count(taken[-1])
         method.name = taken[-1] + f" ({number})" * (number > 1)
 

@@ -48,7 +48,9 @@ class Painter:
             high = max(high, low + span)
         margin = max(0.06 * (high - low), 0.005 * abs(high)) or 1.0
         self._low, self._high = low - margin, high + margin
-        self._decimals = max(0, 2 - math.floor(math.log10(self._high - self._low)))
+        # Actions' values are often close, so even a span of hundreds gets a decimal.
+        span = self._high - self._low
+        self._decimals = max(int(span < 1_000), 2 - math.floor(math.log10(span)))
 
     def frame(self, scene: Scene) -> Image.Image:
         frame = Image.new("RGB", (self._picture_width + PANEL_WIDTH, HEIGHT), BACKGROUND)

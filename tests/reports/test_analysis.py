@@ -53,6 +53,12 @@ def test_only_settings_that_affect_learning_split(tmp_path):
     assert "pools runs that differ in --n_step" in notes
 
 
+def test_an_empty_setting_reads_as_none_in_a_name(tmp_path):
+    write_run(tmp_path / "a", [1], head_sizes="")
+    write_run(tmp_path / "b", [1], head_sizes="8")
+    assert set(methods(tmp_path)[0]) == {"dqn head_sizes=none", "dqn head_sizes=8"}
+
+
 def test_a_label_does_not_hide_different_settings(tmp_path):
     write_run(tmp_path / "a", [1], label="Mine", discount=0.9)
     write_run(tmp_path / "b", [1], label="Mine", seed=1)

@@ -75,3 +75,9 @@ def test_a_certain_return_is_one_narrow_bar():
     support = np.tile(np.arange(51), (2, 1))
     (frame,) = painted(choices(support, np.eye(51)[[50, 50]]))
     assert 4 < np.ptp(extent(frame, painter.CHOSEN)) < 16
+
+
+def test_close_values_on_a_wide_axis_read_differently():
+    first, second = painted(choices([87.2, -20]), choices([87.4, -20]))
+    numbers = np.s_[painter.HEIGHT // 6 :, -60:]
+    assert (first[numbers] != second[numbers]).any()
