@@ -17,7 +17,7 @@ from qiln.errors import UsageError
 from qiln.networks.settings import NetworkSettings
 from qiln.replay import Prioritized, Uniform
 from qiln.replay.rollout import Rollout
-from qiln.replay.sampler import Sampler
+from qiln.replay.sampler import Sampler, SteadySampler
 from qiln.settings import (
     FRACTION,
     NOT_NEGATIVE,
@@ -96,6 +96,10 @@ def refuse_senseless_mix(settings: AgentSettings, spec: Spec) -> None:
         ),
         "--returns=rollout_lambda bootstraps from the actor's best values, so it needs "
         "--bootstrap=max without --double.": stored_targets and settings.bootstrap != Max(),
+        "--batch_size is larger than --replay_capacity.": (
+            isinstance(settings.replay, SteadySampler)
+            and settings.batch_size > settings.replay.replay_capacity
+        ),
         "--exploration=soft_policy needs --bootstrap=soft or munchausen.": (
             isinstance(settings.exploration, SoftPolicy)
             and not isinstance(settings.bootstrap, Soft)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import sys
 from collections.abc import Sequence
 
@@ -61,6 +62,8 @@ def run(arguments: Sequence[str]) -> None:
         from qiln.video.files import check_destination
 
         check_destination(video, options.video_steps)
+        for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # Else pygame looks for a screen.
+            os.environ.setdefault(driver, "dummy")
 
     from qiln.training.evaluation import Evaluator, open_for_evaluation
     from qiln.training.stored import StoredPolicy

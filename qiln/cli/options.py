@@ -1,6 +1,7 @@
 """What the commands share: reading their flags, and describing them."""
 
 import itertools
+import os
 import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -26,6 +27,8 @@ def refuse_positional(words: Sequence[str]) -> None:
         cure = f"--{word}" if "=" in word else "--name=value"
         if word in preset_paths() or word.endswith(".flags"):
             cure = f"--flagfile={word}"
+        elif os.path.isdir(word):  # noqa: PTH112 (pathlib raises for a name that is too long)
+            cure = f"--run_dir={word}"
         raise UsageError(f"{word!r} is no flag. Write flags as {cure}.")
 
 

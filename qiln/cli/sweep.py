@@ -116,7 +116,7 @@ def _train_all(configs: Mapping[str, Config], root: Path) -> None:
         raise RunError(
             "\n".join([f"{len(failures)} of {len(configs)} combinations failed:", *failures])
         )
-    _say(f"\nAll {len(configs)} are done. To compare them, run qiln report on {root}.", config)
+    _say(f"\nThe sweep is done. To compare its runs, run qiln report on {root}.", config)
 
 
 def _say(text: str, config: Config) -> None:

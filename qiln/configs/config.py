@@ -12,6 +12,18 @@ from qiln.configs.settings import Settings
 from qiln.errors import UsageError, suggest
 from qiln.imports import import_object
 
+# Other libraries' names that are too unlike ours for a guess by spelling.
+_NAMES_ELSEWHERE = {
+    "lr": "learning_rate",
+    "gamma": "discount",
+    "tau": "target_step_size",
+    "buffer_size": "replay_capacity",
+    "learning_starts": "warmup_steps",
+    "train_freq": "steps_per_update",
+    "train_frequency": "steps_per_update",
+    "update_horizon": "n_step",
+}
+
 _logger = logging.getLogger(__name__)
 
 FlagFiles = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -147,7 +159,8 @@ def _assembled(given: Mapping[str, Entry], defaults: Mapping[str, Any]) -> Assem
 
 
 def _unknown(name: str, entry: Entry, assembly: Assembly) -> UsageError:
-    hint = suggest(name, [*known_flags(), *assembly.values, "flagfile"], "--")
+    known = [*known_flags(), *assembly.values, "flagfile"]
+    hint = suggest(_NAMES_ELSEWHERE.get(name, name), known, "--")
     return UsageError(f"There is no flag {entry.locate(name)}.{hint or ' See --help.'}")
 
 

@@ -31,6 +31,8 @@ def plan_sweep(overs: Sequence[str], shared: Mapping[str, Entry], root: Path) ->
     lists = _read_lists(overs, shared)
     files = {text: entries_of(read_flagfile(text)) for text in lists.get("flagfile", ())}
     typed = {name: entry for name, entry in shared.items() if entry.typed}
+    has_commas = any(len(values) == 1 and "," in values[0] for values in lists.values())
+    advice = f" Spaces, not commas, separate values, as in {_EXAMPLE}." * has_commas
     configs: dict[str, Config] = {}
     used, folded = set[str](), dict[str, str]()
     for values in itertools.product(*lists.values()):
@@ -38,7 +40,7 @@ def plan_sweep(overs: Sequence[str], shared: Mapping[str, Entry], root: Path) ->
         own_file = files.get(chosen.get("flagfile", ""), {})
         swept = {name: Entry(text) for name, text in chosen.items() if name != "flagfile"}
         given = {**shared, **own_file, **typed, **swept}
-        with naming(" ".join(f"--{name}={text}" for name, text in chosen.items())):
+        with naming(" ".join(f"--{name}={text}" for name, text in chosen.items()), advice):
             assembly = _assemble(given)
             kept = {
                 name: entry
@@ -58,12 +60,12 @@ def plan_sweep(overs: Sequence[str], shared: Mapping[str, Entry], root: Path) ->
 
 
 @contextlib.contextmanager
-def naming(combination: str) -> Iterator[None]:
+def naming(combination: str, advice: str = "") -> Iterator[None]:
     """Says in which combination a mistake lies."""
     try:
         yield
     except UsageError as error:
-        raise UsageError(f"{error}\nThat is in the combination {combination}.") from error
+        raise UsageError(f"{error}\nThat is in the combination {combination}.{advice}") from error
 
 
 def _read_lists(overs: Sequence[str], shared: Mapping[str, Entry]) -> dict[str, list[str]]:

@@ -22,7 +22,7 @@ _SWITCHES = ("double", "dueling", "noisy", "layer_norm", "spectral_norm", "value
 def opening(job: Job, driver: Driver, run_dir: Path) -> str:
     values, settings = job.resolved.values, job.settings
     parts = [
-        f"{as_text(values['value_model'])} values",
+        f"{as_text(values['value_model']).replace('quantiles', 'quantile')} values",
         f"{as_text(values['bootstrap'])} bootstrap",
     ]
     parts.append(
@@ -46,7 +46,8 @@ def opening(job: Job, driver: Driver, run_dir: Path) -> str:
             f"; {found - used} stay idle, as {found} cannot share --num_envs and --batch_size"
         )
     parameters = sum(x.size for x in jax.tree.leaves(shapes.learner.online.params))
-    size = describe_bytes(bytes_of(shapes.replay))
+    size = describe_bytes(bytes_of(shapes.replay) // driver.layout.num_seeds)
+    size += " for each seed" * (len(job.seeds) > 1)
     capacity = job.agent.replay.rows * job.agent.num_envs
     seeds = (
         f"seed {job.seeds[0]}"

@@ -153,7 +153,8 @@ def test_every_pair_is_covered_or_documented_and_each_refusal_names_two_flags():
         ({"picture_encoder": "impala"}, "picture_encoder env"),
         ({"spectral_norm": True}, "spectral_norm hidden_sizes"),
         ({"value_model": "categorical", "v_min": 4.0}, "v_min v_max"),
-        ({"n_step": 20, "replay_capacity": 20}, "replay_capacity num_envs"),
+        ({"n_step": 20, "replay_capacity": 20, "batch_size": 4}, "replay_capacity num_envs"),
+        ({"batch_size": 512, "replay_capacity": 100}, "batch_size replay_capacity"),
     ],
 )
 def test_a_senseless_mix_is_refused_by_both_names(flags, named):

@@ -99,6 +99,7 @@ def test_a_video_comes_with_the_score(run, tmp_path):
         ("--checkpoint=7", "800"),
         ("--checkpoint=last", "latest, best or a step"),
         ("--eval_episodes=0", "above 0"),
+        (".", "Write flags as --run_dir=."),
         ("--eval_episode=3", "Did you mean --eval_episodes?"),
         ("--eval_noop_max=3", "only for Atari"),
         ("--env=CartPole-v1", "other spaces"),

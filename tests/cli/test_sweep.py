@@ -106,6 +106,7 @@ def test_a_swept_file_wins_over_a_shared_one_and_loses_to_typed_flags(trained):
         (["--over", "agent", "dqn", "c51"], "in quotes"),
         (["--over=label 'a b"], "closing quote"),
         (["--over=agent dqn c15", "--index=0"], "combination --agent=c15"),
+        (["--over=n_step 1,3"], "Spaces, not commas"),
         (["--over=nstep 1 3"], "Did you mean --n_step"),
         (["--over=discount 0.9 2"], "from 0 to 1"),
         (["--over=agent dqn iqn", "--v_max=5"], "--v_max has no use"),

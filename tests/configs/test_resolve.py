@@ -124,6 +124,7 @@ def test_scale_and_support_follow_from_random_play(flags, rewards, expected, cap
     ("settings", "words"),
     [
         ({"lerning_rate": 1}, "Did you mean --learning_rate"),
+        ({"gamma": 0.9}, "Did you mean --discount"),
         ({"learning_rate": -1}, "must be above 0"),
         ({"total_steps": 1.5}, "not a whole number"),
         ({"double": 3}, "not bool"),

@@ -38,6 +38,7 @@ class MinAtar(JaxEnv):
             raise UsageError(f"sticky_action_prob must be from 0 to 1, not {sticky_action_prob!r}.")
         self.sticky_action_prob = sticky_action_prob
         self.max_steps = max_steps
+        self._observe_compiled = jax.jit(self.observe)
         self.observation_space = spaces.Box(0, 1, (10, 10, len(self.colours)), np.bool_)
         self.action_space = spaces.Discrete(6)
 
@@ -52,7 +53,7 @@ class MinAtar(JaxEnv):
         return (game, action), self.observe(game), reward, ends, False
 
     def render(self, state: GameState) -> NDArray[np.uint8]:
-        channels = np.asarray(self.observe(state[0]))
+        channels = np.asarray(self._observe_compiled(state[0]))
         cells = np.tile(_rgb(BACKGROUND), (10, 10, 1))
         # Trails lie at the bottom, and the player, who is channel 0, on top.
         layers = sorted(enumerate(self.colours), key=lambda x: (x[1] != GREY, x[0] == 0))
