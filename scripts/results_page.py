@@ -110,16 +110,25 @@ def draw_curves(preset: str, marks: dict[str, Sequence[float]]) -> None:
 
 
 def _final_cells(preset: str, game: str) -> list[str]:
-    """The median, each seed's score with its standard error, and the longest time."""
+    """The median, each seed's score with its standard error, and the minutes."""
     if not (runs := _runs(preset, game)):
         return [MISSING, "", ""]
     finals = [run["final"] for run in runs]
     each = (
         f"{x['mean_return']:.1f} ± {x['std_return'] / x['episodes'] ** 0.5:.1f}" for x in finals
     )
-    seconds = max(run["processor_seconds" if game in MINATAR else "seconds"] for run in runs)
     median = statistics.median(final["mean_return"] for final in finals)
-    return [f"{median:.1f}", ", ".join(each), f"{seconds / 60:.1f}"]
+    clock = "processor_seconds" if game in MINATAR else "seconds"
+    return [f"{median:.1f}", ", ".join(each), _minutes(runs, clock)]
+
+
+def _minutes(runs: Iterable[dict[str, Any]], clock: str) -> str:
+    """The longest run on each make of processor."""
+    longest: dict[str, float] = {}
+    for run in runs:
+        make = re.split(r"\W", run["machine"]["processor"])[0]
+        longest[make] = max(longest.get(make, 0), run[clock] / 60)
+    return ", ".join(f"{minutes:.1f} ({make})" for make, minutes in sorted(longest.items()))
 
 
 def _runs(preset: str, game: str) -> list[dict[str, Any]]:

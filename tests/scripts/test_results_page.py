@@ -24,8 +24,15 @@ def test_a_row_has_the_last_training_returns_and_standard_errors(results_page, m
         "curve": [[900_000, 100], [950_000, 6], [1_000_000, 9]],
         "final": {"mean_return": 20, "std_return": 15, "episodes": 100},
         "processor_seconds": 90,
+        "machine": {"processor": "AMD EPYC"},
     }
     monkeypatch.setattr(results_page, "_runs", lambda _, game: [run] * (game == "breakout"))
     table = results_page.minatar_dqn()
-    assert "| Breakout | 7.5 | 9 | 20.0 ± 1.5 | 1.5 |" in table
+    assert "| Breakout | 7.5 | 9 | 20.0 ± 1.5 | 1.5 (AMD) |" in table
     assert "| Asterix | not measured | 7 |" in table
+
+
+def test_times_on_different_processors_stand_apart(results_page):
+    times = [("Intel(R) Xeon(R)", 600), ("AMD EPYC", 90), ("AMD EPYC", 60)]
+    runs = [{"seconds": seconds, "machine": {"processor": name}} for name, seconds in times]
+    assert results_page._minutes(runs, "seconds") == "1.5 (AMD), 10.0 (Intel)"
