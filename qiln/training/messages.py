@@ -22,7 +22,7 @@ _SWITCHES = ("double", "dueling", "noisy", "layer_norm", "spectral_norm", "value
 def opening(job: Job, driver: Driver, run_dir: Path) -> str:
     values, settings = job.resolved.values, job.settings
     parts = [
-        f"{as_text(values['value_model']).replace('quantiles', 'quantile')} values",
+        f"{as_text(values['value_model'])} value model",
         f"{as_text(values['bootstrap'])} bootstrap",
     ]
     parts.append(

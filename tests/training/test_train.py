@@ -77,7 +77,7 @@ def test_a_run_says_what_it_will_do_and_how_to_see_it(tmp_path, monkeypatch):
     score = reproducible_lines(run_dir)[-1]["eval/return"]
     for words in (
         f"{run_dir}: 400 steps, seed 0",
-        "dqn: scalar values",
+        "dqn: scalar value model",
         f"{4 * 16 + 16 + 16 * 2 + 2} parameters",
         "prioritized, 256 steps",
         "step 400 of 400",
