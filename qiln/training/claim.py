@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qiln.configs.config import Config
+from qiln.configs.values import parse_value
 from qiln.training import hosts
 from qiln.training.folder import lock_run, new_run_dir
 from qiln.training.groups import Member, find_members
@@ -40,7 +41,7 @@ def claim_run(config: Config, run_dir: str, locks: contextlib.ExitStack) -> Clai
     folders = job.folders_in(folder)
     for one in folders.values() if continues else ():
         hold(one)
-    members = find_members(folders, job.is_fused)
+    members = find_members(folders, job)
 
     hosts.barrier()  # No process may read the folder while the leader writes it.
     if hosts.is_leader():
@@ -56,11 +57,18 @@ def claim_run(config: Config, run_dir: str, locks: contextlib.ExitStack) -> Clai
             job.warn_of_long_schedules()
         folder.write_settings(job.resolved, job.spec, step)
         for member in members:
-            # A seed that was trained to the end, perhaps alone, keeps the settings that it had.
-            if member.folder != folder and member.step < job.last_step:
+            if member.folder != folder and not _keeps_its_settings(member, job):
                 hold(member.folder)
                 member.folder.write_settings(job.alone(member.seed), job.spec, member.step)
     return Claim(job, folder, members)
+
+
+def _keeps_its_settings(member: Member, job: Job) -> bool:
+    """A seed does if it was trained to its own end or past this one, perhaps alone."""
+    if member.step != job.last_step or not member.folder.holds_run:
+        return member.step > job.last_step
+    own_end: int = parse_value(member.folder.read_flags()["total_steps"], int)
+    return member.step >= own_end
 
 
 def _default_name(job: Job) -> str:

@@ -3,6 +3,8 @@
 import itertools
 from typing import NamedTuple
 
+from qiln.training.job import Job
+from qiln.training.logs import EVALUATION_TAG, SUMS_TAG
 from qiln.training.snapshots import has_replay
 from qiln.training.store import Checkpoint, DamagedCheckpoint
 from qiln.training.stored import RunFolder
@@ -12,25 +14,21 @@ class Member(NamedTuple):
     seed: int
     folder: RunFolder
     checkpoint: Checkpoint | None  # None starts afresh.
-    is_logged: bool = False  # Whether the log ends with the checkpoint's step.
+    is_done: bool = False  # Whether it is past the last step, or there and logged in full.
 
     @property
     def step(self) -> int:
         return int(self.checkpoint.record["step"]) if self.checkpoint else 0
 
-    def is_done(self, last_step: int) -> bool:
-        return self.step > last_step or (self.step == last_step and self.is_logged)
 
-
-def find_members(folders: dict[int, RunFolder], together: bool) -> list[Member]:
+def find_members(folders: dict[int, RunFolder], job: Job) -> list[Member]:
     """Each seed with the checkpoint to continue from: as a rule, its newest sound one."""
     members = []
     for seed, folder in folders.items():
         member = Member(seed, folder, folder.newest_sound())
-        lines = folder.read_metrics() if member.checkpoint else []
-        members.append(member._replace(is_logged=bool(lines) and lines[-1]["step"] == member.step))
+        members.append(member._replace(is_done=_is_done(member, job)))
     steps = {member.seed: member.step for member in members if member.folder.holds_run}
-    return [_in_step(member, steps) for member in members] if together else members
+    return [_in_step(member, steps) for member in members] if job.is_fused else members
 
 
 def form_groups(members: list[Member], together: bool) -> list[list[Member]]:
@@ -38,6 +36,14 @@ def form_groups(members: list[Member], together: bool) -> list[list[Member]]:
     if not together:
         return [[member] for member in members]
     return [list(group) for _, group in itertools.groupby(sorted(members, key=_point), _point)]
+
+
+def _is_done(member: Member, job: Job) -> bool:
+    lines = member.folder.read_metrics() if member.checkpoint else []
+    if member.step != job.last_step or not lines:
+        return member.step > job.last_step
+    tags = [SUMS_TAG, EVALUATION_TAG] if job.settings.evaluation.eval_episodes else [SUMS_TAG]
+    return lines[-1]["step"] == member.step and all(tag in lines[-1] for tag in tags)
 
 
 def _point(member: Member) -> tuple[int, ...]:
@@ -50,7 +56,7 @@ def _point(member: Member) -> tuple[int, ...]:
 
 def _in_step(member: Member, steps: dict[int, int]) -> Member:
     """Undoes a save that a kill kept from others of the group, as bits depend on a group's size."""
-    if member.checkpoint is None:
+    if member.checkpoint is None or member.is_done:
         return member
     behind = min(steps.get(seed, member.step) for seed in member.checkpoint.record["saved_with"])
     earlier = [step for step in member.folder.store.steps() if step < member.step]

@@ -161,7 +161,8 @@ def make_job(config: Config) -> Job:
 
 
 def _refuse_misleading_changes(job: Job, folder: RunFolder) -> None:
-    steps = [max(one.store.steps(), default=0) for one in job.folders_in(folder).values()]
+    folders = list(job.folders_in(folder).values())
+    steps = [max(one.store.steps(), default=0) for one in folders]
     if min(steps) > job.last_step:
         raise UsageError(
             f"This run is at step {min(steps):,}, which is past "
@@ -173,10 +174,13 @@ def _refuse_misleading_changes(job: Job, folder: RunFolder) -> None:
         if change.effect is Effect.ADJUSTABLE and change.name != "total_steps"
     ]
     if changes and max(steps) >= job.last_step:
-        subject = "This run" if min(steps) >= job.last_step else "A seed of this run"
+        subject, cure = "This run", "choose another --run_dir"
+        if min(steps) < job.last_step:
+            behind = folders[steps.index(min(steps))].path
+            subject, cure = "A seed of this run", f"continue one alone: --run_dir={behind}"
         raise UsageError(
             f"{subject} is finished, so changing {', '.join(changes)} would pass the old result "
-            "off as the new one. Raise --total_steps, or choose another --run_dir."
+            f"off as the new one. Raise --total_steps, or {cure}."
         )
 
 

@@ -14,6 +14,8 @@ from qiln.errors import RunError, UsageError
 from qiln.training import events
 
 METRICS_NAME = "metrics.jsonl"
+# A line holds the training's sums, an evaluation, or both. Each always brings one of these tags.
+SUMS_TAG, EVALUATION_TAG = "learner/updates", "eval/episode_length"
 
 
 class RunLog:
@@ -32,9 +34,13 @@ class RunLog:
             self._folder.mkdir(parents=True, exist_ok=True)
             path = self._folder / METRICS_NAME
             self.last_line = _cut_after(path, -1 if resume_step is None else resume_step)
-            is_logged = self.last_line is not None and self.last_line["step"] == resume_step
+            is_logged = resume_step is not None and bool(self.line_at(resume_step))
             self._events = events.EventLog(self._folder, (resume_step or 0) + is_logged)
             self._lines = path.open("ab")
+
+    def line_at(self, step: int) -> dict[str, Any]:
+        """The line of `step` if that is the newest, and else an empty one."""
+        return self.last_line if self.last_line and self.last_line["step"] == step else {}
 
     def write(
         self,
@@ -42,15 +48,21 @@ class RunLog:
         scalars: Mapping[str, float | int],
         histograms: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        """Logs a step. Values that are not finite are left out, as JSON has no word for them."""
+        """Logs a step, or adds the tags that its line lacks.
+
+        Values that are not finite are left out, as JSON has no word for them.
+        """
+        known = self.line_at(step)
         finite = {
             tag: int(value) if isinstance(value, int | np.integer) else float(value)
             for tag, value in scalars.items()
-            if math.isfinite(value)
+            if math.isfinite(value) and tag not in known
         }
-        line = {"step": int(step), **finite}
+        line = {"step": int(step), **known, **finite}
         self._write_event(step, events.metrics_summary(finite, dict(histograms or {})))
         with self._disk_errors():
+            if known:
+                _cut_after(self._folder / METRICS_NAME, step - 1)
             self._lines.write(json.dumps(line).encode() + b"\n")
             self._lines.flush()
         self.last_line = line

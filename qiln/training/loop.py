@@ -17,6 +17,7 @@ from qiln.configs.settings import Settings
 from qiln.errors import RunError, Stopped
 from qiln.training import hosts
 from qiln.training.driver import SPLIT, Driver, RunState
+from qiln.training.logs import SUMS_TAG
 from qiln.training.position import Position
 from qiln.training.progress import Progress
 from qiln.training.recorder import Recorder
@@ -177,6 +178,11 @@ class Loop:
         self._saved_step, self._saved_time = position.step, time.monotonic()
         self._driver.seconds["saving"] += time.perf_counter() - started
 
+    def _wait_for_saves(self) -> None:
+        for recorder in self._recorders:
+            recorder.folder.store.wait()
+        hosts.barrier()
+
     def _report(self) -> bool:
         """Logs and evaluates if that is due. Returns whether the callback asks to stop."""
         position, evaluation = self._position, self._settings.evaluation
@@ -184,9 +190,9 @@ class Loop:
         evaluate = self._is_finished or position.is_at(evaluation.eval_every)
         evaluate &= evaluation.eval_episodes > 0
         # A line from before a resume has used the sums up too.
-        lines = [recorder.line_at(position.step) or {} for recorder in self._recorders]
-        are_sums_used = log or any("learner/updates" in line for line in lines)
+        are_sums_used = log or any(x.has_logged(SUMS_TAG, position.step) for x in self._recorders)
         if self._is_finished:
+            self._wait_for_saves()  # The last line marks a seed as done, and it never goes back.
             self._driver.close()  # Some simulators allow one instance, and evaluation needs it.
         stop = False
         if hosts.is_leader() and (log or evaluate):

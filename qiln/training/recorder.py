@@ -42,10 +42,9 @@ class Recorder:
             folder.store.discard_after(step)
             self.log = RunLog(folder.path, step or None)
 
-    def line_at(self, step: int) -> dict[str, Any] | None:
-        """The line of `step`, if an earlier process got as far as logging it."""
-        line = self.log.last_line if self.log else None
-        return line if line and line["step"] == step else None
+    def has_logged(self, tag: str, step: int) -> bool:
+        """Whether an earlier process got as far as logging `tag` at `step`."""
+        return self.log is not None and tag in self.log.line_at(step)
 
     def write(self, step: int, scalars: dict[str, float], histograms: dict[str, Any]) -> None:
         assert self.log

@@ -13,6 +13,7 @@ from qiln.configs.settings import Settings
 from qiln.training.driver import Driver, RunState
 from qiln.training.evaluation import Evaluator
 from qiln.training.filming import film_clip
+from qiln.training.logs import EVALUATION_TAG, SUMS_TAG
 from qiln.training.position import Position
 from qiln.training.recorder import Recorder
 from qiln.training.tally import Tally
@@ -21,7 +22,7 @@ Callback = Callable[[dict[str, float]], bool | None]
 
 
 class Reporter:
-    """Writes a line for each seed that still trains and has none at this step."""
+    """Writes a line for each seed that still trains, or what its line at this step lacks."""
 
     def __init__(
         self,
@@ -48,10 +49,12 @@ class Reporter:
         common = self._common(state, position) if tallies else {}
         variables = layout.fetch(state.agent.learner.online, Scope.SHARED) if evaluate else []
         for index, recorder in enumerate(recorders):
-            if recorder.failure or recorder.line_at(step):
+            tally = tallies[index] if tallies and not recorder.has_logged(SUMS_TAG, step) else None
+            needs_score = evaluate and not recorder.has_logged(EVALUATION_TAG, step)
+            if recorder.failure or not (tally or needs_score):
                 continue
-            scalars, histograms = self._summarize(tallies[index]) if tallies else ({}, {})
-            if evaluate:
+            scalars, histograms = self._summarize(tally) if tally else ({}, {})
+            if needs_score:
                 scalars |= self._evaluate(recorder, variables[index], step)
             scalars |= common | {"time/elapsed_seconds": position.seconds}
             recorder.write(step, scalars, histograms)
@@ -69,7 +72,7 @@ class Reporter:
         scalars = {f"actor/{name}": x for name, x in agent.exploration.schedules(step).items()}
         if isinstance(agent.optimizer, Optimizer):
             scalars["learner/learning_rate"] = agent.optimizer.rate(step)
-        scalars["learner/updates"] = position.updates
+        scalars[SUMS_TAG] = position.updates
         scalars["replay/size"] = int(state.agent.replay.size) * self._settings.env.num_envs
 
         now, (then, step_then) = time.perf_counter(), self._since

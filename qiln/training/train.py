@@ -72,7 +72,7 @@ class _Training:
 
     def run(self) -> Result:
         job, members = self._job, self._members
-        waiting = [member for member in members if not member.is_done(job.last_step)]
+        waiting = [member for member in members if not member.is_done]
         groups = form_groups(waiting, job.is_fused)
         if groups:
             self._say(messages.opening(job, self._driver_of(groups[0]), self._folder.path))

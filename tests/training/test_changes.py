@@ -57,6 +57,16 @@ def test_a_finished_run_says_so_and_stays_as_it_is(fused_run, tmp_path):
     assert contents(run_dir) == contents(fused_run)
 
 
+@pytest.mark.parametrize("periods", [{"log_every": 200}, {"log_every": 0, "eval_every": 200}])
+def test_lowering_total_steps_to_a_logged_step_gives_the_shorter_run(periods, tmp_path):
+    shorter = train(tmp_path / "shorter", total_steps=200, **periods).run_dir
+    lowered = train(tmp_path / "lowered", lambda line: True, **periods).run_dir
+    train(lowered, total_steps=200, **periods)
+    assert reproducible_lines(lowered) == reproducible_lines(shorter)
+    assert_same_arrays(saved_state(lowered), saved_state(shorter), "policy")
+    assert {"train/return", "eval/return"} <= set(reproducible_lines(lowered)[-1])
+
+
 @pytest.mark.slow
 def test_safe_changes_apply_and_are_recorded(fused_run, tmp_path):
     run_dir = copy_of(fused_run, tmp_path)

@@ -72,6 +72,17 @@ def test_a_step_without_a_whole_line_is_logged_again(tmp_path, line_bytes, event
     assert_logged(tmp_path, [10, 20, 30])
 
 
+def test_more_values_for_the_last_step_join_its_line(tmp_path):
+    log_steps(tmp_path, None, [10, 20], value=1)
+    log = RunLog(tmp_path, 20)
+    log.write(20, {"train/return": 2, "eval/return": 3})
+    log.close()
+    assert_logged(tmp_path, [10, 20])
+    assert read_metrics(tmp_path / "metrics.jsonl")[-1] == log.last_line
+    assert log.last_line == {"step": 20, "train/return": 1, "eval/return": 3}
+    assert [(x.step, x.value) for x in load(tmp_path).Scalars("eval/return")] == [(20, 3)]
+
+
 def test_values_reach_both_files_before_the_log_is_closed(tmp_path):
     log = RunLog(tmp_path, None)
     histograms = {"q": np.array([1, 2, np.nan]), "flat": np.full(3, 1e20), "none": np.zeros(0)}

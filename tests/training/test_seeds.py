@@ -2,11 +2,13 @@
 
 import re
 import shutil
+import time
 
 import numpy as np
 import pytest
 
 import qiln
+from qiln.training.checkpoint import Draft
 from qiln.training.stored import RunFolder
 from tests.support.runs import command, reproducible_lines, train, train_command
 from tests.support.training import (
@@ -86,6 +88,33 @@ def test_a_seed_that_was_deleted_trains_again_and_the_others_stay(tmp_path):
     assert checkpoint_steps(tmp_path / "seed_0") == [400] and contents(tmp_path / "seed_1") == kept
 
 
+def test_a_kill_of_a_seed_that_trains_again_sets_no_finished_seed_back(tmp_path):
+    train(tmp_path, num_seeds=2)
+    shutil.rmtree(tmp_path / "seed_0")
+    kept = contents(tmp_path / "seed_1")
+    train_until_killed(tmp_path, 100, num_seeds=2)
+    train(tmp_path, num_seeds=2)
+    assert checkpoint_steps(tmp_path / "seed_0") == [400] and contents(tmp_path / "seed_1") == kept
+
+
+def test_no_seed_logs_its_last_line_before_all_have_saved(tmp_path, monkeypatch):
+    commit, saved = Draft.commit, []
+    monkeypatch.setattr(Draft, "commit", lambda draft: time.sleep(0.5) or commit(draft))
+
+    def look(line):
+        saved.append([checkpoint_steps(tmp_path / f"seed_{seed}") for seed in (0, 1)])
+
+    train(tmp_path, look, num_seeds=2, log_every=0, eval_episodes=0)
+    assert saved == [[[400], [400]]] * 2
+
+
+def test_lowering_total_steps_to_where_a_group_stands_finishes_each_seed(tmp_path):
+    train(tmp_path, lambda line: line["step"] == 200, num_seeds=2, eval_every=200)
+    train(tmp_path, num_seeds=2, eval_every=200, total_steps=200)
+    for seed in ("seed_0", "seed_1"):
+        assert RunFolder(tmp_path / seed).read_flags()["total_steps"] == "200"
+
+
 def test_a_seed_that_diverges_stops_no_other(group_run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         poison_weights(patch, after_rounds=50, seed_index=0)
@@ -97,7 +126,8 @@ def test_a_seed_that_diverges_stops_no_other(group_run, tmp_path, monkeypatch):
     assert reproducible_lines(tmp_path / "seed_0")[-1]["step"] == 200
 
     # Another rate would not be the one that the finished seed was trained with.
-    assert train_command(tmp_path, learning_rate=1e-5, **GROUP).status == 2
+    refusal = train_command(tmp_path, learning_rate=1e-5, **GROUP)
+    assert refusal.status == 2 and f"--run_dir={tmp_path / 'seed_0'}" in refusal.stderr
     assert train_command(tmp_path, **GROUP).status == 0
     assert_close_weights(tmp_path / "seed_0", group_run / "seed_0")
     assert_same_run(tmp_path / "seed_1", group_run / "seed_1")
