@@ -32,22 +32,16 @@ MINATAR = ("asterix", "breakout", "freeway", "seaquest", "space_invaders")
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    preset: str
     steps: dict[str, str | None]  # By game. None is the preset's own.
     seeds: int
     flags: tuple[str, ...] = ()
 
 
 STUDIES = {
-    "minatar_dqn": Study("minatar_dqn", dict.fromkeys(MINATAR, "1M"), 2),
-    "minatar_fast": Study("minatar_fast", dict.fromkeys(MINATAR), 3),
-    "minatar_short": Study(
-        "minatar_fast", dict.fromkeys(MINATAR, "4M"), 3, ("--learning_rate_steps=4M",)
-    ),
-    "atari_fast": Study("atari_fast", {"Pong": "1M", "Breakout": "4M"}, 3),
-    "atari_rainbow_dopamine": Study(
-        "atari_rainbow_dopamine", {"Pong": "2.5M"}, 1, ("--num_envs=64",)
-    ),
+    "minatar_dqn": Study(dict.fromkeys(MINATAR, "1M"), 2),
+    "minatar_fast": Study(dict.fromkeys(MINATAR), 3),
+    "atari_fast": Study({"Pong": "1M", "Breakout": "4M"}, 3),
+    "atari_rainbow_dopamine": Study({"Pong": "2.5M"}, 1, ("--num_envs=64",)),
 }
 ABLATION = (
     "--flagfile=minatar_fast",
@@ -62,9 +56,9 @@ ABLATION = (
 )
 
 
-def measure(study: Study, game: str, seed: int, run_dir: Path) -> dict[str, Any]:
-    flags = [f"--flagfile={study.preset}", f"--seed={seed}", *study.flags]
-    if steps := study.steps[game]:
+def measure(preset: str, game: str, seed: int, run_dir: Path) -> dict[str, Any]:
+    flags = [f"--flagfile={preset}", f"--seed={seed}", *STUDIES[preset].flags]
+    if steps := STUDIES[preset].steps[game]:
         flags.append(f"--total_steps={steps}")
     env = f"minatar/{game}" if game in MINATAR else f"ALE/{game}-v5"
     started, before = time.perf_counter(), os.times()
@@ -122,29 +116,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("studies", nargs="+", choices=[*STUDIES, "ablation"])
+    parser.add_argument("presets", nargs="+", choices=[*STUDIES, "ablation"])
     parser.add_argument("--games", nargs="+")
     parser.add_argument("--seeds", nargs="+", type=int)
     parser.add_argument("--core", type=int, default=0, help="the core for MinAtar runs")
     parser.add_argument("--runs", type=Path, default=ROOT / "runs" / "games")
     options, all_cores = parser.parse_args(), os.sched_getaffinity(0)
-    studies = [name for name in options.studies if name in STUDIES]
-    for name in studies:
-        if unknown := set(options.games or ()) - set(STUDIES[name].steps):
-            parser.error(f"{name} is not measured on {', '.join(sorted(unknown))}")
+    presets = [name for name in options.presets if name in STUDIES]
+    for preset in presets:
+        if unknown := set(options.games or ()) - set(STUDIES[preset].steps):
+            parser.error(f"{preset} is not measured on {', '.join(sorted(unknown))}")
 
     options.runs.mkdir(parents=True, exist_ok=True)
-    if "ablation" in options.studies:
+    if "ablation" in options.presets:
         ablate(options.runs / "ablation")
-    for name in studies:
-        games, seeds = options.games or STUDIES[name].steps, range(STUDIES[name].seeds)
+    for preset in presets:
+        games, seeds = options.games or STUDIES[preset].steps, range(STUDIES[preset].seeds)
         for seed, game in itertools.product(options.seeds or seeds, games):
             os.sched_setaffinity(0, [options.core] if game in MINATAR else all_cores)
             # A new folder, since a run that is continued cannot be timed.
-            run_dir = tempfile.mkdtemp(prefix=f"{name}-{game}-{seed}-", dir=options.runs)
-            summary = measure(STUDIES[name], game, seed, Path(run_dir))
-            _keep(f"{name}/{game}_{seed}.json", summary)
-            print(name, game, seed, summary["final"], flush=True)
+            run_dir = tempfile.mkdtemp(prefix=f"{preset}-{game}-{seed}-", dir=options.runs)
+            summary = measure(preset, game, seed, Path(run_dir))
+            _keep(f"{preset}/{game}_{seed}.json", summary)
+            print(preset, game, seed, summary["final"], flush=True)
 
 
 if __name__ == "__main__":

@@ -49,11 +49,6 @@ def minatar_fast() -> str:
     return _table("Game|Median|Each seed|Minutes|Tuned DQN|Best published", rows)
 
 
-def minatar_short() -> str:
-    rows = [[_title(game), *_final_cells("minatar_short", game)] for game in MINATAR]
-    return _table("Game|Median|Each seed|Minutes", rows)
-
-
 def minatar_dqn() -> str:
     rows = []
     for game, published in zip(MINATAR, PUBLISHED_DQN, strict=True):
@@ -77,18 +72,15 @@ def ablation() -> str:
 
 def atari() -> str:
     rows = [
-        [f"`{study.preset}`", game, study.steps[game], *_final_cells(name, game)]
-        for name, study in STUDIES.items()
+        [f"`{preset}`", game, study.steps[game], *_final_cells(preset, game)]
+        for preset, study in STUDIES.items()
         for game in study.steps
         if game not in MINATAR
     ]
     return _table("Preset|Game|Steps|Median|Each seed|Minutes", rows)
 
 
-TABLES = {
-    table.__name__: table
-    for table in (classic, minatar_fast, minatar_short, minatar_dqn, ablation, atari)
-}
+TABLES = {table.__name__: table for table in (classic, minatar_fast, minatar_dqn, ablation, atari)}
 
 
 def with_tables(page: str) -> str:
@@ -100,13 +92,13 @@ def with_tables(page: str) -> str:
     )
 
 
-def draw_curves(study: str, marks: dict[str, Sequence[float]]) -> None:
+def draw_curves(preset: str, marks: dict[str, Sequence[float]]) -> None:
     """A panel for each game, with a line for each seed and a level for each published score."""
     figure = Figure((11, 2.5), layout="constrained")
     for index, (game, panel) in enumerate(zip(MINATAR, figure.subplots(1, 5), strict=True)):
-        for run in _runs(study, game):
+        for run in _runs(preset, game):
             steps, returns = np.transpose(run["curve"])
-            panel.plot(steps / 1e6, returns, "#0072b2", linewidth=1, label=f"{study}, training")
+            panel.plot(steps / 1e6, returns, "#0072b2", linewidth=1, label=f"{preset}, training")
         for (label, levels), dashes in zip(marks.items(), ("--", ":"), strict=False):
             panel.axhline(levels[index], color="#d55e00", linestyle=dashes, label=label)
         panel.set(title=_title(game), xlabel="Millions of steps", xlim=0, ylim=0)
@@ -114,12 +106,12 @@ def draw_curves(study: str, marks: dict[str, Sequence[float]]) -> None:
     figure.axes[0].set_ylabel("Return")
     lines = {line.get_label(): line for panel in figure.axes for line in panel.lines}
     figure.legend(handles=lines.values(), loc="outside upper center", ncols=3, frameon=False)
-    figure.savefig(PAGE.parent / "images" / f"{study}.png", dpi=130)
+    figure.savefig(PAGE.parent / "images" / f"{preset}.png", dpi=130)
 
 
-def _final_cells(study: str, game: str) -> list[str]:
+def _final_cells(preset: str, game: str) -> list[str]:
     """The median, each seed's score with its standard error, and the minutes."""
-    if not (runs := _runs(study, game)):
+    if not (runs := _runs(preset, game)):
         return [MISSING, "", ""]
     finals = [run["final"] for run in runs]
     each = (
@@ -139,8 +131,8 @@ def _minutes(runs: Iterable[dict[str, Any]], clock: str) -> str:
     return ", ".join(f"{minutes:.1f} ({make})" for make, minutes in sorted(longest.items()))
 
 
-def _runs(study: str, game: str) -> list[dict[str, Any]]:
-    return _read(f"{study}/{game}_*.json")
+def _runs(preset: str, game: str) -> list[dict[str, Any]]:
+    return _read(f"{preset}/{game}_*.json")
 
 
 def _read(pattern: str) -> list[dict[str, Any]]:
