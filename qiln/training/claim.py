@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qiln.configs.config import Config
-from qiln.configs.values import parse_value
 from qiln.training import hosts
 from qiln.training.folder import lock_run, new_run_dir
 from qiln.training.groups import Member, find_members
@@ -65,10 +64,9 @@ def claim_run(config: Config, run_dir: str, locks: contextlib.ExitStack) -> Clai
 
 def _keeps_its_settings(member: Member, job: Job) -> bool:
     """A seed does if it was trained to its own end or past this one, perhaps alone."""
-    if member.step != job.last_step or not member.folder.holds_run:
-        return member.step > job.last_step
-    own_end: int = parse_value(member.folder.read_flags()["total_steps"], int)
-    return member.step >= own_end
+    if member.step == job.last_step:
+        return member.is_at_its_own_end
+    return member.step > job.last_step
 
 
 def _default_name(job: Job) -> str:

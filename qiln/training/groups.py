@@ -3,6 +3,7 @@
 import itertools
 from typing import NamedTuple
 
+from qiln.configs.values import parse_value
 from qiln.training.job import Job
 from qiln.training.logs import EVALUATION_TAG, SUMS_TAG
 from qiln.training.snapshots import has_replay
@@ -19,6 +20,14 @@ class Member(NamedTuple):
     @property
     def step(self) -> int:
         return int(self.checkpoint.record["step"]) if self.checkpoint else 0
+
+    @property
+    def is_at_its_own_end(self) -> bool:
+        """Whether it reached the `total_steps` in its folder, which may differ from the group's."""
+        if not self.folder.holds_run:
+            return False
+        own_end: int = parse_value(self.folder.read_flags()["total_steps"], int)
+        return self.step >= own_end
 
 
 def find_members(folders: dict[int, RunFolder], job: Job) -> list[Member]:
@@ -56,7 +65,7 @@ def _point(member: Member) -> tuple[int, ...]:
 
 def _in_step(member: Member, steps: dict[int, int]) -> Member:
     """Undoes a save that a kill kept from others of the group, as bits depend on a group's size."""
-    if member.checkpoint is None or member.is_done:
+    if member.checkpoint is None or (member.is_done and member.is_at_its_own_end):
         return member
     behind = min(steps.get(seed, member.step) for seed in member.checkpoint.record["saved_with"])
     earlier = [step for step in member.folder.store.steps() if step < member.step]

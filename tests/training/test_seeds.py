@@ -80,6 +80,20 @@ def test_a_group_killed_between_its_saves_goes_back_together(
         assert_same_run(tmp_path / seed, group_run / seed)
 
 
+@pytest.mark.parametrize("total_steps", [200, 300])
+def test_a_group_killed_between_its_saves_can_end_early_together(total_steps, tmp_path):
+    settings = GROUP | {"eval_every": 300}
+    shorter = train(tmp_path / "shorter", total_steps=total_steps, **settings).run_dir
+    lowered = tmp_path / "lowered"
+    train_until_killed(lowered, 300, **settings)
+    RunFolder(lowered / "seed_1").store.discard_after(200)
+    logged = []
+    train(lowered, lambda line: logged.append(line["seed"]), total_steps=total_steps, **settings)
+    assert logged == [0, 1]
+    for seed in ("seed_0", "seed_1"):
+        assert_same_run(lowered / seed, shorter / seed)
+
+
 def test_a_seed_that_was_deleted_trains_again_and_the_others_stay(tmp_path):
     train(tmp_path, num_seeds=2)
     shutil.rmtree(tmp_path / "seed_0")
