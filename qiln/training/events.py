@@ -18,12 +18,15 @@ _HISTOGRAM_BINS = 30
 
 
 class EventLog:
-    """Appends to a new event file, after purging the events from `purge_step` on."""
+    """Appends to a new event file, after purging the events from `purge_step` on.
 
-    def __init__(self, folder: Path, purge_step: int) -> None:
+    It also purges scalars at the step of `last_line` that a kill kept from joining that line.
+    """
+
+    def __init__(self, folder: Path, purge_step: int, last_line: dict[str, Any]) -> None:
         earlier = sorted(folder.glob(f"{_PREFIX}{'[0-9]' * 10}{_SUFFIX}"))
         for path in earlier:
-            _cut_from(path, purge_step)
+            _cut_from(path, purge_step, last_line)
         # TensorBoard reads files in the order of their names, so ours rise whatever the clock says.
         stamps = [int(path.stem.removeprefix(_PREFIX)) + 1 for path in earlier]
         self._path = folder / f"{_PREFIX}{max([int(time.time()), *stamps]):010d}{_SUFFIX}"
@@ -107,8 +110,8 @@ def _record(**fields: Any) -> bytes:
     return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
 
 
-def _cut_from(path: Path, step: int) -> None:
-    """Ends a file before its first summary of `step` or later, or its first broken record.
+def _cut_from(path: Path, step: int, last_line: dict[str, Any]) -> None:
+    """Ends a file before the first record that is purged or broken.
 
     TensorBoard's default data server ignores purge markers, so a marker alone is not enough.
     """
@@ -127,6 +130,10 @@ def _cut_from(path: Path, step: int) -> None:
             except DecodeError:
                 break
             if event.HasField("summary") and event.step >= step:
+                break
+            if event.step == last_line.get("step") and any(
+                x.HasField("simple_value") and x.tag not in last_line for x in event.summary.value
+            ):
                 break
             kept = end
         if kept < size:

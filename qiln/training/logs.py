@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from qiln.errors import RunError, UsageError
+from qiln.files import atomic_output
 from qiln.training import events
 
 METRICS_NAME = "metrics.jsonl"
@@ -35,7 +36,8 @@ class RunLog:
             path = self._folder / METRICS_NAME
             self.last_line = _cut_after(path, -1 if resume_step is None else resume_step)
             is_logged = resume_step is not None and bool(self.line_at(resume_step))
-            self._events = events.EventLog(self._folder, (resume_step or 0) + is_logged)
+            purge_step = (resume_step or 0) + is_logged
+            self._events = events.EventLog(self._folder, purge_step, self.last_line or {})
             self._lines = path.open("ab")
 
     def line_at(self, step: int) -> dict[str, Any]:
@@ -60,11 +62,13 @@ class RunLog:
         }
         line = {"step": int(step), **known, **finite}
         self._write_event(step, events.metrics_summary(finite, dict(histograms or {})))
+        text = json.dumps(line).encode() + b"\n"
         with self._disk_errors():
             if known:
-                _cut_after(self._folder / METRICS_NAME, step - 1)
-            self._lines.write(json.dumps(line).encode() + b"\n")
-            self._lines.flush()
+                self._replace_last_line(text)
+            else:
+                self._lines.write(text)
+                self._lines.flush()
         self.last_line = line
 
     def write_text(self, tag: str, text: str, step: int) -> None:
@@ -91,6 +95,16 @@ class RunLog:
         """Closes the files."""
         with self._disk_errors(), self._lines:
             self._events.close()
+
+    def _replace_last_line(self, text: bytes) -> None:
+        """Replaces the whole file, since the old line may be the only record of its sums."""
+        path = self._folder / METRICS_NAME
+        self._lines.close()  # Windows cannot replace an open file.
+        try:
+            with atomic_output(path) as temporary:
+                temporary.write_bytes(b"".join([*path.read_bytes().splitlines(True)[:-1], text]))
+        finally:
+            self._lines = path.open("ab")
 
     def _write_event(self, step: int, summary: Any) -> None:
         with self._disk_errors():

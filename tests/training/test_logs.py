@@ -83,6 +83,30 @@ def test_more_values_for_the_last_step_join_its_line(tmp_path):
     assert [(x.step, x.value) for x in load(tmp_path).Scalars("eval/return")] == [(20, 3)]
 
 
+def test_a_failure_while_values_join_a_line_loses_none_and_doubles_none(tmp_path, monkeypatch):
+    log_steps(tmp_path, None, [10, 20], value=1)
+    before, log = (tmp_path / "metrics.jsonl").read_bytes(), RunLog(tmp_path, 20)
+
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="No space"):
+        patch.setattr(os, "fsync", full_disk)
+        log.write(20, {"eval/return": 3})
+    log.sync()
+    log.close()
+    assert (tmp_path / "metrics.jsonl").read_bytes() == before
+
+    log = RunLog(tmp_path, 20)
+    log.write(20, {"eval/return": 3})
+    log.write(30, {"train/return": 1})
+    log.close()
+    assert_logged(tmp_path, [10, 20, 30])
+    assert [x.step for x in load(tmp_path, purge_orphaned_data=False).Scalars("eval/return")] == [
+        20
+    ]
+
+
 def test_values_reach_both_files_before_the_log_is_closed(tmp_path):
     log = RunLog(tmp_path, None)
     histograms = {"q": np.array([1, 2, np.nan]), "flat": np.full(3, 1e20), "none": np.zeros(0)}
