@@ -31,6 +31,7 @@ def test_the_wheel_trains_a_shipped_preset(tmp_path):
     assert {path.name.partition("-")[0] for path in target.iterdir()} <= {"bin", "Scripts", "qiln"}
     assert files_of(target) == files_of(ROOT)
 
-    python("-m", "qiln", "train", "--flagfile=cartpole_c51", *as_flags(tiny("run", env=None)))
+    flags = as_flags(tiny("run", env=None, agent=None))
+    python("-m", "qiln", "train", "--flagfile=cartpole_c51", *flags)
     last = reproducible_lines(tmp_path / "run")[-1]
     assert last["step"] == 400 and last["learner/updates"] > 0

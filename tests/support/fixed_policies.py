@@ -26,7 +26,7 @@ class Fixed(NamedTuple):
 
 def fixed(env, outputs=None, **flags):
     """A linear network. It has random weights, or else answers `outputs` whatever it sees."""
-    config = qiln.Config(env=env, **{"hidden_sizes": "", "num_envs": 4} | flags)
+    config = qiln.Config(env=env, **{"agent": "dqn", "hidden_sizes": "", "num_envs": 4} | flags)
     request = read_request(config)
     settings = resolve_flags(request.given, request.recipe).settings
     source = open_source(settings.env)

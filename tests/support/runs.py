@@ -15,6 +15,7 @@ TASKS = "tests.support.device_envs:"
 # Tests that change only what is not compiled in (steps, periods, folders) share one program.
 TINY = {
     "env": "jax/CartPole-v1",
+    "agent": "dqn",
     "hidden_sizes": "16",
     "num_envs": 4,
     "num_devices": 1,

@@ -16,7 +16,7 @@ from tests.support import logs
 from tests.support.runs import as_flags, command, reproducible_lines
 from tests.support.training import assert_same_run, contents, saved_state
 
-SMALL = {"hidden_sizes": "16", "batch_size": 16, "num_devices": 1, "quiet": True}
+SMALL = {"agent": "dqn", "hidden_sizes": "16", "batch_size": 16, "num_devices": 1, "quiet": True}
 BRIEF = SMALL | {"total_steps": 200, "log_every": 50, "checkpoint_every": 100}
 MIXED = {"warmup_steps": 32, "num_envs": 4, "replay_capacity": 256, "eval_episodes": 0}
 LOGGER = [0.3, 0.5, 0.2]
@@ -228,7 +228,8 @@ def test_one_long_episode_gets_an_interval_as_wide_as_its_noise(tmp_path):
     zeros, rewards = np.zeros(400), np.random.default_rng(0).normal(size=400)
     log = {"observations": zeros, "actions": zeros, "rewards": rewards, "terminations": zeros}
     np.savez(data := tmp_path / "log.npz", **log)
-    train(tmp_path / "run", data, agent="cql", num_actions=1, discount=0.9, total_steps=1, **SMALL)
+    flags = {"agent": "cql", "num_actions": 1, "discount": 0.9, "total_steps": 1}
+    train(tmp_path / "run", data, **SMALL | flags)
     found, _ = estimate(tmp_path / "run", data, "--estimate_updates=2000")
     # The standard error of the mean reward is 0.05, so that of the value is 0.5.
     assert 0.5 < (found["high"] - found["low"]) / 2 < 3
