@@ -24,6 +24,8 @@ _RARE_FIELDS = (
     "columns",
     "unlogged",
     "game",
+    "is_endless",
+    "long_episode_steps",
 )
 
 
@@ -101,6 +103,9 @@ class Spec:
     # indices among the choices of all branches, as in a mask.
     unlogged: tuple[int, ...] = ()
     game: Game | None = None  # None unless several players take turns.
+    is_endless: bool = False  # Whether no time limit is declared, and random play met no ending.
+    # Under no declared time limit, the length of a random episode that outlasted the checker.
+    long_episode_steps: int = 0
 
     @property
     def action_sizes(self) -> tuple[int, ...]:
@@ -169,6 +174,8 @@ class Spec:
             columns=stored.get("columns", ()),
             unlogged=stored.get("unlogged", ()),
             game=stored.get("game"),
+            is_endless=bool(stored.get("is_endless")),
+            long_episode_steps=int(stored.get("long_episode_steps", 0)),
         )
 
 

@@ -82,7 +82,7 @@ def run(arguments: Sequence[str]) -> None:
         ):  # Otherwise pygame looks for a screen.
             os.environ.setdefault(driver, "dummy")
 
-    from qiln.inference.evaluation import Evaluator, open_for_evaluation
+    from qiln.inference.evaluation import Evaluator, Stretches, open_for_evaluation
     from qiln.inference.loading import StoredPolicy
     from qiln.inference.matches import Games, Match
     from qiln.inference.opponents import find_opponent, without_absent_opponent
@@ -103,6 +103,7 @@ def run(arguments: Sequence[str]) -> None:
     parts = stored.q, settings, open_for_evaluation(settings, stored.q.spec)
     opponent = find_opponent(settings, stored.q.spec, options.allow_imports)
     evaluator = Match(*parts, opponent) if opponent else Evaluator(*parts)
+    evaluator.is_other_task |= "env" in given or "env_kwargs" in given
     if options.video:
         from qiln.inference.filming import film_to_file
 
@@ -120,9 +121,12 @@ def run(arguments: Sequence[str]) -> None:
         "step": stored.step,
         **(episodes.describe() if isinstance(episodes, Games) else {}),
     }
-    if result["capped_episodes"]:
+    if isinstance(episodes, Stretches):
+        result = {"reward_per_step": (score := scores["eval/reward_per_step"])} | result
+        say(f"The task never ends, so its score is the reward a step: {score:.5g}")
+    elif result["capped_episodes"]:
         say(
             f"{result['capped_episodes']} of {result['episodes']} episodes were capped at "
-            f"--eval_max_steps={settings.evaluation.eval_max_steps}."
+            f"--eval_max_steps={episodes.lengths[episodes.running].max()}."
         )
     print(json.dumps(result))

@@ -38,7 +38,7 @@ _logger = logging.getLogger(__name__)
 
 Given = Mapping[str, Entry]
 # A new run replaces `auto` by what it measures in these.
-MEASURED = ("reward_scale", "v_min", "v_max", "data_fingerprint")
+MEASURED = ("reward_scale", "v_min", "v_max", "data_fingerprint", "restart_steps")
 # Presets set these flags only since the first release. A run from before keeps its behaviour.
 _ADDED_TO_PRESETS = ("noop_unit",)
 

@@ -104,9 +104,10 @@ class EvalSettings:
         between(0, 100_000),
         effect=_ADJUSTABLE,
     )
-    eval_max_steps: int = setting(
-        10_000,
-        "An evaluation episode is cut off after this many steps.",
+    eval_max_steps: int | None = setting(
+        None,
+        "An evaluation episode is cut off after this many steps. auto lets the environment's own "
+        "time limit hold. Where there is none it is 10,000, or 1,000 for a task that never ends.",
         between(1, 2**30),
         effect=_ADJUSTABLE,
     )

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qiln.envs.playback import Playback
+from qiln.errors import UsageError
 from qiln.types import Array, PyTree, Spec, TimeStep
 
 Suite = Literal[
@@ -17,6 +18,13 @@ Suite = Literal[
 ]
 Purpose = Literal["training", "evaluation", "checking"]
 Snapshot = dict[str, NDArray[Any]]
+
+_HUGE_TIME_LIMIT = 10**7
+
+
+def as_time_limit(steps: float | None) -> int | None:
+    """Reads a declared time limit. A huge one is a way of saying that there is none."""
+    return int(steps) if steps and steps < _HUGE_TIME_LIMIT else None
 
 
 class DeviceEnv(abc.ABC):
@@ -26,6 +34,7 @@ class DeviceEnv(abc.ABC):
     suite: Suite
     playback = Playback()
     greatest_outcome = 0.0  # The most that a player of a zero-sum game can win, if that is known.
+    time_limit: int | None = None  # The most steps in an episode, if the environment declares it.
 
     @abc.abstractmethod
     def reset(self, key: Array) -> tuple[PyTree, TimeStep]:
@@ -38,6 +47,10 @@ class DeviceEnv(abc.ABC):
     @abc.abstractmethod
     def render(self, state: PyTree) -> NDArray[np.uint8]:
         """Draws a state on the host as `[height, width, 3]`, or raises `UsageError`."""
+
+    @abc.abstractmethod
+    def with_restarts(self, restart_steps: int) -> "DeviceEnv":
+        """The same environment, with its episodes truncated as `envs/restarts.py` says."""
 
 
 class HostEnvs(abc.ABC):
@@ -88,6 +101,11 @@ class HostSource(abc.ABC):
     spec: Spec
     suite: Suite
     playback = Playback()
+    time_limit: int | None = None  # The most steps in an episode, if the environment declares it.
+
+    def with_restarts(self, restart_steps: int) -> "HostSource":
+        """The same source, with its episodes truncated as `envs/restarts.py` says."""
+        raise UsageError("This environment cannot be restarted early. Pass --restart_steps=0.")
 
     @abc.abstractmethod
     def open(self, indices: range, seed: int, purpose: Purpose, render: bool = False) -> HostEnvs:

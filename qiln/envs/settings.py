@@ -53,6 +53,13 @@ class EnvSettings:
         {}, "Keyword arguments that differ in evaluation.", effect=Effect.ADJUSTABLE
     )
     num_envs: int = setting(8, "Number of environments that step together.", between(1, 65_536))
+    restart_steps: int | None = setting(
+        None,
+        "Training truncates episodes after this many steps, and now and then after 2, 4, 8 or more "
+        "times as many; 0 never does. auto is 100 for a task that never ends, and otherwise 0.",
+        between(0, 2**30),
+        in_older_runs=0,
+    )
     num_workers: int = setting(
         0,
         "Number of worker processes for host environments; 0 steps them in the main process. For "

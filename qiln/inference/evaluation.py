@@ -25,13 +25,17 @@ from qiln.engine.actor import Actor, ActorState
 from qiln.engine.clock import Clock, Keys, Stream
 from qiln.engine.q_function import QFunction, Variables
 from qiln.envs.base import DeviceEnv, HostSource
+from qiln.envs.endings import LONGEST_EPISODE, may_be_endless, random_episode_steps
 from qiln.envs.faults import Fault, find_faults
 from qiln.envs.host.gym_source import GymSource
 from qiln.envs.sources import open_source
 from qiln.errors import QilnError, RunError, UsageError
+from qiln.runs.scores import REWARD_PER_STEP_TAG
 from qiln.types import Array, Spec, TimeStep
 
 _logger = logging.getLogger(__name__)
+
+USUAL_CAP, _ENDLESS_CAP = 10_000, 1_000  # In steps. See `--eval_max_steps`.
 
 
 class Episodes(NamedTuple):
@@ -39,7 +43,7 @@ class Episodes(NamedTuple):
 
     returns: Any
     lengths: Any
-    running: Any  # True for an episode that had not ended after `eval_max_steps`.
+    running: Any  # True for an episode that had not ended at the cap.
 
     def summarize(self) -> dict[str, float]:
         returns = np.asarray(self.returns, float)
@@ -49,6 +53,14 @@ class Episodes(NamedTuple):
             "eval/episode_length": np.mean(self.lengths),
             "eval/capped_episodes": int(np.sum(self.running)),
         }
+
+
+class Stretches(Episodes):
+    """The results of a task that never ends: episodes of one length, of which none has ended."""
+
+    def summarize(self) -> dict[str, float]:
+        scores = super().summarize()
+        return scores | {REWARD_PER_STEP_TAG: scores["eval/return"] / scores["eval/episode_length"]}
 
 
 class _Progress(NamedTuple):
@@ -94,6 +106,7 @@ class Evaluator:
 
     Attributes:
         jit: `jax.jit` with the compiler options that `--deterministic` asks for.
+        is_other_task: Whether the environment may differ from the one of training.
     """
 
     def __init__(
@@ -113,6 +126,21 @@ class Evaluator:
         self._step_on_device = self.jit(self._step_alone)
         self._warned_of: set[Fault] = set()
         self._program: Program | None = None
+        self.is_other_task = bool(settings.env.eval_env_kwargs)
+
+    @functools.cached_property
+    def _is_endless(self) -> bool:
+        if not (self.q.spec.is_endless and may_be_endless(self.source)):
+            return False
+        return not (self.is_other_task and random_episode_steps(self.source, USUAL_CAP))
+
+    @property
+    def _cap(self) -> int:
+        """The steps after which an episode is cut off, unless `play` finds that it would end."""
+        if self._settings.eval_max_steps:
+            return self._settings.eval_max_steps
+        known = self.source.time_limit or 0, self.q.spec.long_episode_steps
+        return _ENDLESS_CAP if self._is_endless else max(USUAL_CAP, *known)
 
     def compile_ahead(self, variables: Variables) -> None:
         """Starts to compile what `play` needs for weights of these shapes."""
@@ -121,7 +149,8 @@ class Evaluator:
         on_device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
         weights = jax.tree.map(lambda x: x.update(sharding=on_device), variables)
         if isinstance(self.source, DeviceEnv):
-            self._program = Program(self._play_on_device, lambda: (weights, np.uint32(0)))
+            inputs = weights, np.zeros(2, np.uint32), np.ones(self._settings.eval_episodes, bool)
+            self._program = Program(self._play_on_device, lambda: inputs)
         else:
             width = min(self._settings.eval_episodes, self._num_envs)
             timestep = jax.eval_shape(lambda: self._actor.blank_timestep(width))
@@ -130,18 +159,38 @@ class Evaluator:
         self._program.compile_ahead()
 
     def play(self, variables: Variables, seed: int) -> Episodes:
+        everyone = np.ones(self._settings.eval_episodes, bool)
+        episodes = self._play(variables, seed, self._cap, everyone)
+        if not episodes.running.any():
+            return episodes
+        if self._is_endless:
+            return Stretches(*episodes) if episodes.running.all() else episodes
+        if self._settings.eval_max_steps or self._cap >= LONGEST_EPISODE:
+            return episodes
+        # The policy may go round in circles, or it may be good enough to reach a time limit that
+        # is not declared. Playing one episode much further tells which, at a fraction of the cost.
+        scout = np.arange(len(everyone)) == episodes.running.argmax()
+        if self._play(variables, seed, LONGEST_EPISODE, scout).running.any():
+            return episodes
+        return self._play(variables, seed, LONGEST_EPISODE, everyone)
+
+    def _play(
+        self, variables: Variables, seed: int, cap: int, wanted: NDArray[np.bool_]
+    ) -> Episodes:
+        """Plays the episodes in `wanted` `[episodes]`, for at most `cap` steps."""
         if self._program:
             self._program.compiled()
         variables = jax.device_put(variables, jax.local_devices()[0])
         if isinstance(self.source, DeviceEnv):
-            progress = jax.device_get(self._play_on_device(variables, np.uint32(seed)))
+            numbers = np.array([seed, cap], np.uint32)
+            progress = jax.device_get(self._play_on_device(variables, numbers, wanted))
         else:
             # The episodes are played in waves of equal width, which share one compiled program.
-            count = self._settings.eval_episodes
-            width = min(count, self._num_envs)
-            waves = [range(start, start + width) for start in range(0, count, width)]
-            played = [self._play_wave(self.source, variables, seed, wave) for wave in waves]
-            progress = jax.tree.map(lambda *arrays: np.concatenate(arrays)[:count], *played)
+            played = [
+                self._play_wave(self.source, variables, seed, cap, wave, running)
+                for wave, running in split_in_waves(wanted, self._num_envs)
+            ]
+            progress = jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(wanted)], *played)
         self._report_fault(progress.faults.max())
         if not np.isfinite(progress.episodes.returns).all():
             raise RunError("In evaluation, the environment's rewards summed to infinity.")
@@ -157,7 +206,7 @@ class Evaluator:
                 envs = source.open(range(1), seed, "evaluation", render=True)
                 stack.callback(envs.close)
             state = None
-            for step in range(min(steps, self._settings.eval_max_steps) + 1):
+            for step in range(min(steps, self._cap) + 1):
                 self._check()
                 if isinstance(source, DeviceEnv):
                     place = np.array([seed, step, 0], np.uint32)
@@ -205,14 +254,19 @@ class Evaluator:
         _logger.warning(message)
 
     def _play_wave(
-        self, source: HostSource, variables: Variables, seed: int, wave: range
+        self,
+        source: HostSource,
+        variables: Variables,
+        seed: int,
+        cap: int,
+        wave: range,
+        wanted: NDArray[np.bool_],
     ) -> _Progress:
         actor_state = self._first_actor_state(len(wave))
-        wanted = np.array(wave) < self._settings.eval_episodes
         with contextlib.closing(source.open(wave, seed, "evaluation")) as envs:
             timestep = envs.reset()
             progress = _Progress.start(source.spec, timestep, wanted, np)
-            for step in range(1, self._settings.eval_max_steps + 1):
+            for step in range(1, cap + 1):
                 self._check()
                 place = np.array([seed, step, wave.start], np.uint32)
                 actor_state, action, _ = self._choose_on_host(
@@ -233,8 +287,8 @@ class Evaluator:
         state, timestep = env.reset(key) if state is None else env.step(state, action[0], key)
         return state, jax.tree.map(lambda x: x[None], timestep)
 
-    def _play_compiled(self, variables: Variables, seed: Array) -> _Progress:
-        env, count = self.source, self._settings.eval_episodes
+    def _play_compiled(self, variables: Variables, numbers: Array, wanted: Array) -> _Progress:
+        env, count, (seed, cap) = self.source, len(wanted), numbers
         assert isinstance(env, DeviceEnv)
 
         def place(step: Array) -> Array:
@@ -250,13 +304,21 @@ class Evaluator:
             return step, states, timestep, actor_state, progress.add(env.spec, timestep, jnp)
 
         def unfinished(loop: Any) -> Any:
-            return (loop[0] < self._settings.eval_max_steps) & ~loop[-1].is_over
+            return (loop[0] < cap) & ~loop[-1].is_over
 
         step = jnp.uint32(0)
         states, timestep = jax.vmap(env.reset)(episode_keys(place(step), count).items)
-        progress = _Progress.start(env.spec, timestep, jnp.ones(count, bool), jnp)
+        progress = _Progress.start(env.spec, timestep, wanted, jnp)
         start = step, states, timestep, self._actor.initial_state(count), progress
         return _Progress(*jax.lax.while_loop(unfinished, advance, start)[-1])
+
+
+def split_in_waves(wanted: NDArray[np.bool_], most: int) -> list[tuple[range, NDArray[np.bool_]]]:
+    """Groups episodes into waves of equal width. Gives each one's indices, and which to play."""
+    width = min(len(wanted), most)
+    padded = np.pad(wanted, (0, -len(wanted) % width))
+    waves = [range(start, start + width) for start in range(0, len(wanted), width)]
+    return [(wave, padded[wave]) for wave in waves if padded[wave].any()]
 
 
 def episode_keys(place: Array, count: int) -> Keys:

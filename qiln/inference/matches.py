@@ -23,7 +23,7 @@ from qiln.engine.q_function import QFunction, Variables
 from qiln.envs.base import DeviceEnv, HostSource
 from qiln.envs.faults import find_faults
 from qiln.envs.host.groups import take
-from qiln.inference.evaluation import Episodes, Evaluator, Moment, episode_keys
+from qiln.inference.evaluation import Episodes, Evaluator, Moment, episode_keys, split_in_waves
 from qiln.inference.opponents import Opponent
 from qiln.types import Array, TimeStep
 
@@ -94,11 +94,7 @@ class Match(Evaluator):
         """A single move compiles quickly, so that is left to the first game."""
 
     def play(self, variables: Variables, seed: int) -> Games:
-        count = self._settings.eval_episodes
-        width = count if isinstance(self.source, DeviceEnv) else min(count, self._num_envs)
-        waves = [range(start, start + width) for start in range(0, count, width)]
-        played = [self._play_games(variables, seed, wave) for wave in waves]
-        games = Games(*(np.concatenate(arrays)[:count] for arrays in zip(*played, strict=True)))
+        games = Games(*super().play(variables, seed))
         unplayed = (games.lengths <= self._opponent.opening_moves).mean()
         if unplayed > _UNPLAYED_SHARE_TO_WARN and not self._has_warned:
             self._has_warned = True
@@ -110,23 +106,41 @@ class Match(Evaluator):
         return games
 
     def watch(self, variables: Variables, seed: int, steps: int) -> Generator[Moment, None, None]:
-        with contextlib.closing(self._moves(variables, seed, range(1), render=True)) as moves:
+        moves = self._moves(variables, seed, self._cap, range(1), np.ones(1, bool), render=True)
+        with contextlib.closing(moves):
             for _, move in zip(range(steps + 1), moves, strict=False):
                 yield Moment(move.draw(), move.timestep, jnp.asarray(move.action), move.outputs)
 
-    def _play_games(self, variables: Variables, seed: int, wave: range) -> Episodes:
+    def _play(
+        self, variables: Variables, seed: int, cap: int, wanted: NDArray[np.bool_]
+    ) -> Episodes:
+        count = len(wanted)
+        waves = split_in_waves(
+            wanted, count if isinstance(self.source, DeviceEnv) else self._num_envs
+        )
+        played = [self._play_games(variables, seed, cap, *wave) for wave in waves]
+        return Episodes(*(np.concatenate(arrays)[:count] for arrays in zip(*played, strict=True)))
+
+    def _play_games(
+        self, variables: Variables, seed: int, cap: int, wave: range, wanted: NDArray[np.bool_]
+    ) -> Episodes:
         returns, states = np.zeros(len(wave)), np.zeros(len(wave), int)
-        for move in self._moves(variables, seed, wave):
+        for move in self._moves(variables, seed, cap, wave, wanted):
             returns += np.where(move.was_running, move.timestep.reward, 0)
             states += move.was_running
         return Episodes(returns, states - 1, move.was_running & ~move.timestep.last)
 
     def _moves(
-        self, variables: Variables, seed: int, wave: range, render: bool = False
+        self,
+        variables: Variables,
+        seed: int,
+        cap: int,
+        wave: range,
+        running: NDArray[np.bool_],
+        render: bool = False,
     ) -> Generator[_Move, None, None]:
         variables = jax.device_put(variables, jax.local_devices()[0])
-        source, settings, indices = self.source, self._settings, np.array(wave)
-        running, is_mine = indices < settings.eval_episodes, indices % 2 == 0
+        source, is_mine = self.source, np.array(wave) % 2 == 0
         states: Any = None
         action = np.zeros((len(wave), len(source.spec.action_sizes)), np.int32)
 
@@ -139,7 +153,7 @@ class Match(Evaluator):
             if isinstance(source, HostSource):
                 envs = source.open(wave, seed, "evaluation", render)
                 stack.callback(envs.close)
-            for step in range(settings.eval_max_steps + 1):
+            for step in range(cap + 1):
                 self._check()
                 place = np.array([seed, step, wave.start], np.uint32)
                 if isinstance(source, DeviceEnv):

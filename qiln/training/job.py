@@ -54,6 +54,7 @@ from qiln.inference.opponents import find_opponent, refuse_stored_folder
 from qiln.networks.convolution import fastest_form
 from qiln.runs.folder import RunFolder
 from qiln.settings import Effect
+from qiln.training.horizon import with_horizon, with_restart_steps
 from qiln.training.init_from import SourceRun
 from qiln.training.resume_point import saved_devices
 from qiln.types import Spec
@@ -61,6 +62,7 @@ from qiln.types import Spec
 _logger = logging.getLogger(__name__)
 
 _OFFLINE_SCHEDULES = ("learning_rate_steps", "importance_steps")  # The others concern play.
+_NOT_SCHEDULES = ("total_steps", "eval_max_steps", "restart_steps")
 
 
 @dataclasses.dataclass
@@ -132,7 +134,7 @@ class Job:
             arguments = self.agent, layout, seeds, infos
             kind: Any = FusedDriver if self.is_fused else _host_driver(self.agent, layout)
             is_offline = self.settings.agent.is_offline
-            driver = OfflineDriver(*arguments) if is_offline else kind(*arguments, self.source)
+            driver = OfflineDriver(*arguments) if is_offline else kind(*arguments, self._to_train())
             self._drivers[tuple(seeds)] = driver
         return self._drivers[tuple(seeds)]
 
@@ -147,12 +149,17 @@ class Job:
     def warn_of_long_schedules(self) -> None:
         total = self.settings.run.total_steps
         for name, value in self.resolved.values.items():
-            is_schedule = name.endswith("_steps") and name not in ("total_steps", "eval_max_steps")
+            is_schedule = name.endswith("_steps") and name not in _NOT_SCHEDULES
             is_schedule &= not self.settings.agent.is_offline or name in _OFFLINE_SCHEDULES
             if is_schedule and isinstance(value, int) and value > total:
                 _logger.warning(
                     "--%s=%d is longer than the run, --total_steps=%d.", name, value, total
                 )
+
+    def _to_train(self) -> DeviceEnv | HostSource:
+        assert self.source
+        steps = self.settings.env.restart_steps
+        return self.source.with_restarts(steps) if steps else self.source
 
     def _open_for_evaluation(self, source: DeviceEnv | HostSource) -> DeviceEnv | HostSource:
         settings, eval_source = self.settings, source
@@ -234,7 +241,9 @@ def _new_job(request: Request, folder: RunFolder) -> Job:
     if "env" in resolved.fingerprints:
         resolved.fingerprints["env"] = unused_env
     options = compiler_options(request.hardware.deterministic, runs_once=True)
-    play = check_environment(source, request.env, options) if source else None
+    play = None
+    if source:
+        play = with_horizon(check_environment(source, request.env, options), source, resolved)
     spec, rewards = (play.spec, play.rewards) if play else (None, None)
     if logs:
         resolved = logged.with_data_pinned(resolved, data, logs)
@@ -247,7 +256,7 @@ def _new_job(request: Request, folder: RunFolder) -> Job:
         source_run.refuse_other_names(spec, source.playback.action_names if source else ())
         spec = source_run.scale_alike(spec, resolved)
         source_run.warn_of_other_values(resolved)
-    resolved = _with_max_resets(resolved, spec)
+    resolved = with_restart_steps(_with_max_resets(resolved, spec), spec)
     job = Job(resolved, spec, source, [], play, source_run, logs=logs)
     if play and not job.settings.agent.is_offline:
         warn_of_slow_environment(resolved.values, play.steps_per_second)

@@ -99,6 +99,11 @@ class LineLogger:
     def _summarize(self, metrics: Metrics) -> tuple[dict[str, float], dict[str, Any]]:
         scalars, histograms = metrics.learning.summarize()
         acting = metrics.acting.summarize(self._driver.agent.q.spec, self._settings.env.log_info)
+        if self._driver.agent.q.spec.is_endless and "train/return" in acting:
+            # Restarts make episodes of many lengths, whose returns cannot be compared.
+            acting["train/reward_per_step"] = (
+                acting["train/return"] / acting["train/episode_length"]
+            )
         return acting | scalars, histograms
 
     def _shared_scalars(self, state: RunState, counters: Counters) -> dict[str, float]:
@@ -128,6 +133,7 @@ class LineLogger:
         started = time.perf_counter()
         assert self._evaluator
         scalars = self._evaluator.play(variables, writer.seed).summarize()
+        # Episodes that do not end are equally long, so returns rank as the reward a step does.
         writer.keep_if_best(step, scalars["eval/return"], variables)
         if self._settings.evaluation.eval_video and writer.log:
             clip = film_clip(self._evaluator, variables, writer.seed)

@@ -22,6 +22,7 @@ from qiln.processes.limits import describe_bytes
 from qiln.runs.advice import advice_for, describe_findings
 from qiln.runs.diagnosis import Finding, Symptom, diagnose
 from qiln.runs.folder import RunFolder
+from qiln.runs.scores import REWARD_PER_STEP_TAG
 from qiln.training.job import Job
 from qiln.training.result import Result, SeedResult
 
@@ -48,12 +49,18 @@ def opening(job: Job, driver: Driver, run_dir: Path) -> str:
         rewards += f"; support {values['v_min']:g} to {values['v_max']:g}"
     if job.play and job.play.mean_return is not None:
         rewards += f"; a random policy's return is {job.play.mean_return:.4g}"
+    elif job.play and job.spec.is_endless:
+        rewards += f"; a random policy's reward a step is {job.play.rewards.mean():.4g}"
 
     where = "on the device" if isinstance(job.source, DeviceEnv) else "on the host"
     if job.spec.game:
         where += f", a {job.spec.game.replace('_', '-')} game in self-play"
     if job.play and job.play.steps_per_second:
         where += f", {job.play.steps_per_second:,.0f} steps/s each"
+    if job.spec.is_endless:
+        where += "; it never ends"
+    if settings.env.restart_steps:
+        where += f"; restarts after {settings.env.restart_steps:,} steps or more"
     used, found, shapes = driver.layout.mesh.size, jax.device_count(), driver.shapes.agent
     devices = f"{used} x {driver.layout.mesh.devices.flat[0].device_kind}"
     if used < found and settings.hardware.num_devices is None and not are_cores():
@@ -108,12 +115,13 @@ def closing(job: Job, result: Result) -> str:
         if one.score is None:
             continue
         whose = f" of seed {one.seed}" if len(job.seeds) > 1 else ""
+        name = "reward a step" if one.score_metric == REWARD_PER_STEP_TAG else "return"
         if job.opponent:
             lines.append(_against_opponent(one, whose, job.resolved.texts["eval_opponent"]))
         elif episodes and not result.stopped:
-            lines.append(f"Final return{whose}: {one.score:.5g}, the mean of {episodes} episodes")
+            lines.append(f"Final {name}{whose}: {one.score:.5g}, the mean of {episodes} episodes")
         else:
-            lines.append(f"Return{whose} at step {one.score_step:,}: {one.score:.5g}")
+            lines.append(f"{name.capitalize()}{whose} at step {one.score_step:,}: {one.score:.5g}")
     lines.append(f"View the curves: {_command('tensorboard', f'--logdir={run_dir}')}")
     evaluate, data = ("qiln", "eval", f"--run_dir={first_run}"), job.settings.data.data
     if job.source:

@@ -11,6 +11,7 @@ from qiln.configs.values import as_text, is_placeholder
 from qiln.inference.loading import ACTING_PARTS
 from qiln.inference.policy import Policy, load_policy
 from qiln.runs.folder import RunFolder
+from qiln.runs.scores import score_tag
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,9 +35,15 @@ class SeedResult:
     def score(self) -> float | None:
         """The mean return of the last evaluation, if there was one. See `score_step`.
 
-        In a zero-sum game too it is a return. The share of wins is `eval/score` in `metrics`.
+        For a task that never ends it is the reward a step. In a zero-sum game it is a return, and
+        the share of wins is `eval/score` in `metrics`.
         """
-        return self._last_evaluation.get("eval/return")
+        return self._last_evaluation.get(self.score_metric)
+
+    @property
+    def score_metric(self) -> str:
+        """What the score is: `eval/return` or `eval/reward_per_step`."""
+        return score_tag(self.metrics)
 
     @property
     def score_step(self) -> int | None:
@@ -70,8 +77,14 @@ class Result:
     @property
     def score(self) -> float | None:
         """The mean of the seeds' last evaluations."""
-        scores = [one.score for one in self.seeds if one.score is not None]
+        tag = self.score_metric
+        scores = [one._last_evaluation[tag] for one in self.seeds if one.score is not None]
         return sum(scores) / len(scores) if scores else None
+
+    @property
+    def score_metric(self) -> str:
+        """What the score is: `eval/return`, or `eval/reward_per_step` if the task never ends."""
+        return score_tag(line for one in self.seeds for line in one.metrics)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:

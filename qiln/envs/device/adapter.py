@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qiln.envs import codec, games
-from qiln.envs.base import DeviceEnv, Suite
+from qiln.envs.base import DeviceEnv, Suite, as_time_limit
 from qiln.envs.device.protocol import JaxEnv, JaxGame
+from qiln.envs.device.restarting import Restarting
 from qiln.envs.device.tracing import inspect_env, is_key
 from qiln.envs.device.vmap_rules import unbatched_when_alone
 from qiln.envs.playback import Playback
@@ -37,6 +38,7 @@ class JaxEnvAdapter(DeviceEnv):
         self.suite = suite
         self.playback = Playback.of(env)
         self.spec, self._state_types = inspect_env(env, settings)
+        self.time_limit = as_time_limit(env.max_steps)
         if self.spec.game:
             self.greatest_outcome = getattr(env, "greatest_outcome", 0.0)
         self._log_info = settings.log_info
@@ -59,6 +61,9 @@ class JaxEnvAdapter(DeviceEnv):
                 f"(height, width, 3), not {picture.dtype} of shape {picture.shape}."
             )
         return picture
+
+    def with_restarts(self, restart_steps: int) -> DeviceEnv:
+        return Restarting(self, restart_steps)
 
     def pack(self, inner: PyTree) -> tuple[Array, ...]:
         """Flattens the environment's own state. Checkpoints cannot hold keys or empty arrays."""

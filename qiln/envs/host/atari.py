@@ -58,6 +58,8 @@ class AtariSource(HostSource):
         frame = gymnasium.spaces.Box(0, 255, probe.single_observation_space.shape[1:], np.uint8)
         self.spec = codec.spec_from_spaces(frame, probe.single_action_space, channels="last")
         self.suite = "atari"
+        frames = self._options["max_num_frames_per_episode"]
+        self.time_limit = -(-frames // self._options["frameskip"])
         names = tuple(action.name.lower() for action in probe.ale.get_action_set())
         self.playback = Playback(names, 60 / self._options["frameskip"])
 

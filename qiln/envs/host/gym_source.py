@@ -19,6 +19,7 @@ from qiln.envs.host.streams import Streams, reset_seed
 from qiln.envs.host.vector import VectorStepper, check_autoreset_mode, has_mask_method
 from qiln.envs.host.watchdog import time_limit
 from qiln.envs.host.watcher import Watcher
+from qiln.envs.host.wrappers import declared_time_limit
 from qiln.envs.playback import Playback
 from qiln.envs.settings import EnvSettings
 from qiln.errors import QilnError, UsageError
@@ -62,7 +63,7 @@ class GymSource(HostSource):
         self.is_vector, self.is_ready_made = isinstance(probe, VectorEnv), not factory.owned
         self.wrappers = _wrapper_names(probe)
         self.playback = Playback.of(probe)
-        self._factory, self._settings = factory, settings
+        self._factory, self._settings, self._restart_steps = factory, settings, 0
         lease = Lease(lambda: probe, 1, factory.owned)
         try:
             with time_limit(settings.env_timeout_seconds):
@@ -70,6 +71,7 @@ class GymSource(HostSource):
                     _read_spaces(probe, settings), game=game
                 )
                 self.spec = dataclasses.replace(_read_spec_after_reset(probe, settings), game=game)
+                self.time_limit = declared_time_limit(probe)
         except QilnError as error:
             raise UsageError(f"{factory.name}: {error}") from error
         except Exception as error:
@@ -78,6 +80,11 @@ class GymSource(HostSource):
             lease.close()
         # What the user left out needs no watching.
         self.watcher = Watcher(() if settings.observation_keys else self.spec.left_out)
+
+    def with_restarts(self, restart_steps: int) -> HostSource:
+        source = copy.copy(self)
+        source._restart_steps = restart_steps
+        return source
 
     def open(self, indices: range, seed: int, purpose: Purpose, render: bool = False) -> HostEnvs:
         settings = self._settings
@@ -97,7 +104,8 @@ class GymSource(HostSource):
                     stepper = self._build_vector(factory, len(indices), purpose)
                 else:
                     stepper = build(indices)
-        return Streams(stepper, self.spec, indices, seed, purpose, settings.env_timeout_seconds)
+        timeout = settings.env_timeout_seconds
+        return Streams(stepper, self.spec, indices, seed, purpose, timeout, self._restart_steps)
 
     def _build_vector(self, factory: Factory, size: int, purpose: Purpose) -> Stepper:
         lease = Lease(factory.offer("num_envs", size), 1, factory.owned)

@@ -5,6 +5,7 @@ last seeded reset and the actions since, and is restored by playing them again.
 """
 
 import contextlib
+import functools
 import hashlib
 import zlib
 
@@ -14,12 +15,15 @@ from numpy.typing import NDArray
 from qiln.envs.base import HostEnvs, Purpose, Snapshot
 from qiln.envs.host.stepper import IDLE, EnvRaised, Stepper
 from qiln.envs.host.watchdog import Watchdog
+from qiln.envs.restarts import relative_length
 from qiln.errors import RunError
 from qiln.types import Spec, TimeStep
 
 # An environment that has run longer than this since its last seeded reset is not restored.
 MAX_LOGGED_STEPS = 1_000_000
 MAX_LOGGED_BYTES = 256 * 2**20
+
+_relative_length = functools.lru_cache(maxsize=1024)(relative_length)  # Each step asks for it.
 
 
 def reset_seed(seed: int, purpose: Purpose, index: int, count: int) -> int:
@@ -32,7 +36,10 @@ def reset_seed(seed: int, purpose: Purpose, index: int, count: int) -> int:
 
 
 class Streams(HostEnvs):
-    """Seeds the environments of a `Stepper`, logs their actions, and stops them if they hang."""
+    """Seeds the environments of a `Stepper`, logs their actions, and stops them if they hang.
+
+    With `restart_steps`, it also truncates their episodes as `envs/restarts.py` says.
+    """
 
     def __init__(
         self,
@@ -42,6 +49,7 @@ class Streams(HostEnvs):
         seed: int,
         purpose: Purpose,
         timeout_seconds: float,
+        restart_steps: int = 0,
     ) -> None:
         self._stepper, self._indices, self._seed, self._purpose = stepper, indices, seed, purpose
         self._shape = len(indices), len(spec.action_sizes)
@@ -49,6 +57,7 @@ class Streams(HostEnvs):
         self._round_bytes = 4 * self._shape[0] * self._shape[1]
         self._max_rounds = min(MAX_LOGGED_STEPS, MAX_LOGGED_BYTES // self._round_bytes)
         self._watchdog = Watchdog(timeout_seconds)
+        self._restart_steps = restart_steps
         self._closed = False
         self._rewind()
 
@@ -76,6 +85,7 @@ class Streams(HostEnvs):
     def receive(self) -> TimeStep:
         with self._watchdog:
             step = self._stepper.finish()
+        step = self._truncated(step)
         if any(step.last.tolist()):
             self._due = self._due_after(step)
         if step.mask is not None:
@@ -152,10 +162,25 @@ class Streams(HostEnvs):
         index = self._indices[position]
         return reset_seed(self._seed, self._purpose, index, self._counts[position])
 
+    def _overdue(self, step: TimeStep) -> list[bool]:
+        """Which environments have had all the steps that they get before a restart."""
+        if not self._restart_steps:
+            return [False]
+        if self._stepper.reseed_after is None and step.first.any():
+            return [False]  # All restart together, so they wait until each has taken a step.
+        return [
+            self._round - start > self._restart_steps * _relative_length(count)
+            for start, count in zip(self._seeded_at, self._counts, strict=True)
+        ]
+
+    def _truncated(self, step: TimeStep) -> TimeStep:
+        overdue = self._overdue(step)
+        return step._replace(last=step.last | overdue) if any(overdue) else step
+
     def _due_after(self, step: TimeStep) -> list[int]:
         wait = self._stepper.reseed_after
         if wait is None:
-            return []
+            return list(range(len(self._indices))) if any(self._overdue(step)) else []
         ended = np.asarray(step.last).nonzero()[0].tolist()
         return [position for position in ended if self._round - self._seeded_at[position] >= wait]
 
@@ -187,6 +212,7 @@ class Streams(HostEnvs):
             if self._stepper.reseed_after == 0 and number < len(rounds) - 1:
                 failed |= step.last & (starts <= number)  # It ended sooner than it did before.
 
+        step = self._truncated(step)
         pairs = [(step.observation[name], newest.observation[name]) for name in step.observation]
         pairs += [(step.reward, newest.reward), (step.last, newest.last), (step.mask, newest.mask)]
         for replayed, original in pairs:
