@@ -11,9 +11,13 @@ from typing import Any, Self
 from qiln.processes import worker
 from qiln.processes.spawn import STOP_SIGNALS
 
+# Any other signal is caught only where it would end the process. So `nohup` keeps its effect, and
+# so does a launcher's own handler.
+_ALWAYS_CAUGHT = ("SIGINT", "SIGTERM", "SIGUSR1")
+
 
 class StopSignals:
-    """Catches SIGINT, SIGTERM and SIGUSR1 while it is entered. A second SIGINT leaves at once.
+    """Catches the signals that end a job while it is entered. A second SIGINT leaves at once.
 
     Python gives signals to the main thread only, so in any other thread this does nothing. In a
     pool's worker it catches nothing either, and reports the signal that the parent passes on.
@@ -23,6 +27,7 @@ class StopSignals:
         self._received: int | None = None
         self._interrupted = False
         self._previous: dict[int, Any] = {}
+        self._terminals: list[int] = []  # The descriptors of the outputs that are terminals.
 
     @property
     def received(self) -> int | None:
@@ -31,7 +36,12 @@ class StopSignals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread() and not worker.is_worker():
-            self._previous = {x: signal.signal(x, self._handle) for x in STOP_SIGNALS}
+            self._terminals = list(filter(os.isatty, (1, 2)))
+            self._previous = {
+                number: signal.signal(number, self._handle)
+                for number in STOP_SIGNALS
+                if number.name in _ALWAYS_CAUGHT or signal.getsignal(number) == signal.SIG_DFL
+            }
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -40,6 +50,7 @@ class StopSignals:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
+        self._discard_output_to_closed_terminal()
         if number == signal.SIGINT:
             if self._interrupted and hasattr(sys, "ps1"):
                 raise KeyboardInterrupt  # Exiting would lose the rest of a notebook's work.
@@ -53,3 +64,11 @@ class StopSignals:
                 signal.Signals(number).name,
                 " Press Ctrl-C again to leave without saving." if self._interrupted else "",
             )
+
+    def _discard_output_to_closed_terminal(self) -> None:
+        """Otherwise every `print` would raise, in a user's environment or callback too."""
+        for descriptor in self._terminals:
+            if not os.isatty(descriptor):
+                null = os.open(os.devnull, os.O_WRONLY)
+                os.dup2(null, descriptor)
+                os.close(null)

@@ -14,8 +14,10 @@ from multiprocessing import resource_tracker
 from typing import Any, NamedTuple
 
 # A terminal or a scheduler sends these to every process. Workers ignore them, so that the parent
-# can save the run first.
-STOP_SIGNALS = [getattr(signal, x) for x in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, x)]
+# can save the run first. SIGHUP comes when a terminal closes, SIGUSR2 and SIGXCPU when a job's time
+# is nearly up, and SIGBREAK from Ctrl-Break on Windows.
+_STOP_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGUSR2", "SIGXCPU", "SIGBREAK")
+STOP_SIGNALS = [getattr(signal, name) for name in _STOP_NAMES if hasattr(signal, name)]
 CONTEXT = multiprocessing.get_context("spawn")  # A fork can deadlock under JAX.
 _PR_SET_PDEATHSIG = 1
 _EXIT_SECONDS = 2.0

@@ -64,7 +64,9 @@ def serve(pipe: Any, stop: Any, variables: dict[str, str]) -> None:
     gc.set_threshold(50_000)  # Importing and tracing create many objects but little garbage.
     for number in STOP_SIGNALS:
         # A program that an environment starts would inherit SIG_IGN, and could not be ended.
-        signal.signal(number, lambda *_: None)
+        # SIGHUP stays ignored, as it must under `nohup`.
+        if number.name != "SIGHUP":
+            signal.signal(number, lambda *_: None)
     logger = logging.getLogger("qiln")
     logger.addHandler(_LogForwarder(_parent))
     logger.propagate = False
