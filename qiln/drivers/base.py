@@ -21,6 +21,7 @@ from qiln.engine.agent import Agent, AgentState
 from qiln.engine.clock import UpdateSchedule
 from qiln.engine.scopes import SPLIT, Scope
 from qiln.envs.base import Snapshot
+from qiln.errors import RunError
 from qiln.types import Array, PyTree, TimeStep
 
 
@@ -33,6 +34,21 @@ class RunState(NamedTuple):
     agent: AgentState
     world: World
     metrics: Metrics
+
+
+class EnvironmentFailed(RunError):
+    """A host environment raised, died or hung. The rounds up to then can still be saved.
+
+    Attributes:
+        reached: What `Driver.advance` would have returned after `rounds`.
+        rounds: The rounds that were played. Some actions of the last one got no answer.
+    """
+
+    def __init__(
+        self, cause: RunError, reached: tuple[RunState, UpdateSchedule, int], rounds: int
+    ) -> None:
+        super().__init__(str(cause))
+        self.reached, self.rounds = reached, rounds
 
 
 class Driver(abc.ABC):
@@ -92,7 +108,23 @@ class Driver(abc.ABC):
         """Runs rounds, and also returns the number of updates in them.
 
         The arrays of `state` are donated, so the caller must not use them again.
+
+        Raises:
+            EnvironmentFailed: It holds the state that took the place of `state`.
         """
+
+    def truncate_replay(self, state: RunState, cut: np.ndarray) -> RunState:
+        """Ends an episode at the newest row of each environment in `cut`, bool `[envs]`.
+
+        That row then starts no window, so nothing is learned from what comes after it.
+        """
+        replay = state.agent.replay
+        newest = (int(replay.head) - 1) % self.agent.replay.rows
+        by_seed = self.layout.fetch(replay.ring["last"], SPLIT)
+        for last in by_seed:
+            last[:, newest] |= cut
+        replay = replay._replace(ring=replay.ring | {"last": self.layout.place(by_seed, SPLIT)})
+        return state._replace(agent=state.agent._replace(replay=replay))
 
     def close(self) -> None:  # noqa: B027 (only host environments hold anything)
         """Ends the environments."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,7 +25,6 @@ from qiln.types import Array
 
 _HELD_OUT_STEPS = 4_096  # The most that are scored. They are the same ones each time.
 _ITEMS_AT_ONCE = 64
-_PRETRAINING_CHUNK = 100  # Updates between two looks for a signal.
 
 
 def fill_ring(
@@ -65,8 +63,14 @@ class LoggedData:
         )
         return state._replace(agent=agent._replace(logged=logged))
 
-    def pretrain(self, state: RunState, check: Callable[[], None]) -> RunState:
-        """Makes the updates of `--pretrain_updates`. `check` may raise to abandon them."""
+    def pretrain(self, state: RunState, start: int, stop: int) -> RunState:
+        """Makes the updates of `--pretrain_updates` that have these numbers, using `state` up."""
+        agent, learning = self._pretraining((state.agent, state.metrics.learning), start, stop)
+        agent.learner.updates.block_until_ready()
+        return state._replace(agent=agent, metrics=state.metrics._replace(learning=learning))
+
+    @functools.cached_property
+    def _pretraining(self) -> Any:
         agent, layout = self._driver.agent, self._driver.layout
         settings, scopes = agent.q.settings, (agent.scopes, SPLIT)
         q = dataclasses.replace(agent.q, settings=dataclasses.replace(settings, data_share=1.0))
@@ -80,15 +84,7 @@ class LoggedData:
             spread = layout.spread(update, (*scopes, COMMON), scopes)
             return jax.lax.fori_loop(start, stop, lambda i, x: spread(*x, i), learning)
 
-        run = layout.jit(updates, scopes, donate_argnums=0)
-        learning, total = (state.agent, state.metrics.learning), settings.pretrain_updates
-        for start in range(0, total, _PRETRAINING_CHUNK):
-            check()
-            learning = run(learning, start, min(start + _PRETRAINING_CHUNK, total))
-            learning[0].learner.updates.block_until_ready()
-        return state._replace(
-            agent=learning[0], metrics=state.metrics._replace(learning=learning[1])
-        )
+        return layout.jit(updates, scopes, donate_argnums=0)
 
     def score_held_out(self, state: RunState) -> list[dict[str, float]]:
         """Each seed's means over the held-out steps. All processes must call it together."""

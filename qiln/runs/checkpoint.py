@@ -21,6 +21,7 @@ FORMAT_VERSION = 2
 # A checkpoint's folder has these suffixes while it is written, moved into place, replaced and
 # removed.
 PARTIAL, READY, OLD, TRASH = ".partial", ".ready", ".old", ".trash"
+AHEAD = ".ahead"  # In place of PARTIAL, for a copy without replay that overtakes the whole.
 
 _REPLAY_PREFIX = "replay"
 # This empty file records that a checkpoint's replay was removed on purpose, and is not lost.
@@ -39,6 +40,7 @@ class Checkpoint:
         format_version: The format in which it was written.
         record: The JSON that process 0 saved with it.
         items: The names of its items, from all processes.
+        replay_lender: The older checkpoint from which its replay is read, if it has none itself.
     """
 
     def __init__(self, path: str | Path) -> None:
@@ -56,11 +58,19 @@ class Checkpoint:
         self.format_version: int = manifests[0]["format_version"]
         self.record: dict[str, Any] = manifests[0]["record"]
         self.items = list(self._files)
+        self.replay_lender: Checkpoint | None = None
 
     def without_replay(self) -> "Checkpoint":
         """Returns a view of this checkpoint that has no replay items. The disk does not change."""
         view = copy.copy(self)
         view.items = [name for name in self.items if not name.startswith(_REPLAY_PREFIX)]
+        return view
+
+    def with_replay_of(self, older: "Checkpoint") -> "Checkpoint":
+        """Returns a view whose replay items are another's. The disk does not change."""
+        view = self.without_replay()
+        view.items += [name for name in older.items if name.startswith(_REPLAY_PREFIX)]
+        view.replay_lender = older
         return view
 
     def verify(self, names: Iterable[str] | None = None) -> None:
@@ -69,6 +79,9 @@ class Checkpoint:
             if name not in self.items:
                 raise UsageError(f"The checkpoint {self.path} holds no {name!r}.")
             if name in self._verified:
+                continue
+            if self.replay_lender and name.startswith(_REPLAY_PREFIX):
+                self.replay_lender.verify([name])
                 continue
             for file_name, expected in self._files[name].items():
                 file = _item_folder(self.path, name) / file_name
@@ -84,6 +97,8 @@ class Checkpoint:
 
     def read(self, name: str) -> Arrays:
         """Returns an item's arrays, having verified it."""
+        if self.replay_lender and name.startswith(_REPLAY_PREFIX):
+            return self.replay_lender.read(name)
         self.verify([name])
         folder = _item_folder(self.path, name)
         try:
@@ -128,10 +143,15 @@ class Draft:
     """One process's share of a checkpoint, which stays in `<path>.partial` until all are done."""
 
     def __init__(
-        self, path: Path, record: dict[str, Any], process_index: int = 0, process_count: int = 1
+        self,
+        path: Path,
+        record: dict[str, Any],
+        process_index: int = 0,
+        process_count: int = 1,
+        suffix: str = PARTIAL,
     ) -> None:
         self.path = path
-        self._partial = with_suffix_added(path, PARTIAL)
+        self._partial = with_suffix_added(path, suffix)
         self._process_index, self._process_count = process_index, process_count
         self._record = json.loads(json.dumps(record))  # The caller may go on changing its own.
         self._items: dict[str, dict[str, Any]] = {}
@@ -177,23 +197,27 @@ class Draft:
 
     def abandon(self) -> None:
         """Removes what has been written."""
-        for suffix in (PARTIAL, READY):
-            shutil.rmtree(with_suffix_added(self.path, suffix), ignore_errors=True)
+        for folder in (self._partial, with_suffix_added(self.path, READY)):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def write(self, items: Iterable[tuple[str, Arrays]]) -> None:
+        """Adds the items and commits, or removes them again."""
+        try:
+            for name, arrays in items:
+                self.add(name, arrays)
+            self.commit()
+        except BaseException as error:
+            self.abandon()
+            if isinstance(error, OSError):
+                raise save_failure(self.path, error) from error
+            raise
 
 
 def write_checkpoint(
     path: str | Path, record: dict[str, Any], items: Iterable[tuple[str, Arrays]]
 ) -> None:
     """Writes a checkpoint now. After a kill, `Checkpoint(path)` opens the old or the new one."""
-    draft = Draft(Path(path).absolute(), record)
-    try:
-        for name, arrays in items:
-            draft.add(name, arrays)
-        draft.commit()
-    except OSError as error:
-        raise save_failure(draft.path, error) from error
-    finally:
-        draft.abandon()
+    Draft(Path(path).absolute(), record).write(items)
 
 
 def checkpoint_exists(path: str | Path) -> bool:

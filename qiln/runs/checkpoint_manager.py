@@ -19,7 +19,7 @@ from qiln.runs.checkpoint import Checkpoint, checkpoint_exists
 # The next item is fetched from the device only while the unwritten ones take less memory than
 # this. It allows for a few slices of replay.
 _MAX_UNWRITTEN_BYTES = 280_000_000
-_LEFTOVER_SUFFIXES = (checkpoint.PARTIAL, checkpoint.READY, checkpoint.TRASH)
+_LEFTOVER_SUFFIXES = (checkpoint.PARTIAL, checkpoint.AHEAD, checkpoint.READY, checkpoint.TRASH)
 
 
 class CheckpointManager:
@@ -80,6 +80,16 @@ class CheckpointManager:
             self._writer.submit(draft.abandon).result()
             raise
         self._submit(draft, self._commit, draft, keep, keep_replay)
+
+    def save_ahead(
+        self, step: int, record: dict[str, Any], items: Iterable[tuple[str, Arrays]]
+    ) -> None:
+        """Commits some items now. A `save` of the same step replaces them once it is complete.
+
+        That `save` may be under way, as long as it has not yet had its last item. Nothing is
+        pruned, so the older checkpoints keep their replay.
+        """
+        checkpoint.Draft(self._path(step), record, *self._process, checkpoint.AHEAD).write(items)
 
     def wait(self) -> None:
         """Waits until this process's share of the last save is on the disk."""

@@ -65,7 +65,7 @@ def claim_run(config: Config, run_dir: str, locks: contextlib.ExitStack) -> Clai
         step = min(member.step for member in members)
         if not continues:
             folder.refuse_to_overwrite()  # Another process may have come first.
-        elif not any(member.step for member in members):
+        elif not any(member.checkpoint for member in members):
             _logger.warning("This run stopped before its first checkpoint, so it starts again.")
         elif step < job.last_step:
             folder.config.warn_of_other_versions()

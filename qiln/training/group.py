@@ -64,7 +64,7 @@ class GroupTrainer:
             if checkpoint:
                 state = self._resume(state, group, saved_state, counters)
             else:
-                state = self._pretrain(self._start(state, driver), logged, counters)
+                state = self._start(state, driver)
             writers = [
                 stack.enter_context(
                     contextlib.closing(
@@ -89,6 +89,10 @@ class GroupTrainer:
                 evaluation_may_crash=isinstance(job.eval_source, GymSource),
             )
             del state  # The loop donates its buffers to the compiled step.
+            updates = job.settings.agent.pretrain_updates - counters.updates
+            if logged and updates > 0:
+                self.say(f"Pre-training on the data for {updates:,} updates.")
+                loop.pretrain(logged)
             loop.run()
         cluster.barrier()  # After this, every process has written its share of the checkpoint.
         self.failures |= {one.seed: one.failure for one in writers if one.failure}
@@ -96,13 +100,6 @@ class GroupTrainer:
             return True
         self.say(f"The callback stopped the run at step {counters.step:,}. The run is saved.")
         return False
-
-    def _pretrain(self, state: RunState, logged: LoggedData | None, counters: Counters) -> RunState:
-        if not (logged and (updates := self._job.settings.agent.pretrain_updates)):
-            return state
-        self.say(f"Pre-training on the data for {updates:,} updates.")
-        counters.updates += updates
-        return logged.pretrain(state, self._stop_if_signalled)
 
     def _start(self, state: RunState, driver: Driver) -> RunState:
         state = driver.start(state)
@@ -124,6 +121,13 @@ class GroupTrainer:
         if plays and not has_replay(checkpoints[0]):
             _logger.warning("The checkpoint holds no replay, so the run warms up again.")
             counters.schedule = UpdateSchedule(self._job.agent.plan.warmup_rounds)
+        elif plays and (lender := checkpoints[0].replay_lender):
+            _logger.warning(
+                "The run was killed before it had saved its replay. It goes on with its newest "
+                "weights and the replay of step %s, and differs from one that never stopped.",
+                f"{lender.record['step']:,}",
+            )
+            counters.schedule = UpdateSchedule(*lender.record["pace"])  # It may have to warm up.
         return saved_state.restore(state, checkpoints)
 
     def driver_of(self, group: list[Member]) -> Driver:

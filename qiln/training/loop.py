@@ -17,7 +17,8 @@ import numpy as np
 from qiln.configs.run_settings import Settings
 from qiln.console import say
 from qiln.drivers import cluster
-from qiln.drivers.base import Driver, RunState
+from qiln.drivers.base import Driver, EnvironmentFailed, RunState
+from qiln.drivers.logged import LoggedData
 from qiln.drivers.metrics import Divergence, Metrics
 from qiln.engine.scopes import SPLIT
 from qiln.envs.faults import Fault, find_faults
@@ -30,6 +31,7 @@ from qiln.training.log_lines import LineLogger
 from qiln.training.progress_bar import ProgressBar
 from qiln.training.run_writer import RunWriter
 from qiln.training.saved_state import SavedState
+from qiln.training.saving import write_checkpoints
 from qiln.types import Spec
 
 _logger = logging.getLogger(__name__)
@@ -60,12 +62,29 @@ class Loop:
         self._evaluation_may_crash = evaluation_may_crash
         self._last_round = counters.rounds_in(settings.run.total_steps)
         self._metrics_by_seed = self._fetch_metrics()
-        self._saved_step, self._saved_time = counters.step, time.monotonic()
+        self._saved_at, self._saved_time = (counters.step, counters.updates), time.monotonic()
+        self._signal = 0  # The one on which all hosts have agreed to stop.
         self._chunk_rounds, self._wants_profile = 1, settings.run.profile
         # Whether this process has run, and so compiled, acting and learning.
         self._has_acted = self._has_learned = False
         self._warned_of: set[Fault] = set()
         self._last_save: Future[None] | None = None  # If it runs beside the last evaluation.
+
+    def pretrain(self, logged: LoggedData) -> None:
+        """Makes the rest of `--pretrain_updates`. Its checkpoints are those of step 0."""
+        counters, total, chunk = self._counters, self._settings.agent.pretrain_updates, 1
+        while counters.updates < total and self._training:
+            count, started = min(chunk, total - counters.updates), time.perf_counter()
+            self._state = logged.pretrain(self._state, counters.updates, counters.updates + count)
+            counters.updates += count
+            seconds = time.perf_counter() - started
+            self._driver.seconds["pretraining"] += seconds
+            self._signal, save, chunk = cluster.largest(
+                self._signals.received or 0,
+                self._is_save_overdue,
+                _next_length(chunk, count * _CHUNK_SECONDS / seconds),
+            )
+            self._save_or_stop(bool(save))
 
     def run(self) -> None:
         """Returns at the last step, when the callback asks to, or when every seed has failed."""
@@ -78,13 +97,10 @@ class Loop:
                 if not self._training:
                     return
                 # All hosts must decide alike, whatever their own clocks and signals say.
-                signal, save, self._chunk_rounds = cluster.largest(
+                self._signal, save, self._chunk_rounds = cluster.largest(
                     self._signals.received or 0, self._is_save_due, self._chunk_rounds
                 )
-                if signal or save:
-                    self._save(in_background=self._evaluates_while_saving and not signal)
-                if signal:
-                    raise Stopped(signal)
+                self._save_or_stop(bool(save))
                 started = time.perf_counter()
                 stop = self._report()
                 progress.leave_out(time.perf_counter() - started)
@@ -100,9 +116,13 @@ class Loop:
 
     @property
     def _is_save_due(self) -> bool:
-        settings, minutes = self._settings.checkpoints, (time.monotonic() - self._saved_time) / 60
-        is_overdue = 0 < settings.checkpoint_minutes <= minutes
-        return self._is_finished or is_overdue or self._counters.is_at(settings.checkpoint_every)
+        is_at_period = self._counters.is_at(self._settings.checkpoints.checkpoint_every)
+        return self._is_finished or is_at_period or self._is_save_overdue
+
+    @property
+    def _is_save_overdue(self) -> bool:
+        minutes = (time.monotonic() - self._saved_time) / 60
+        return 0 < self._settings.checkpoints.checkpoint_minutes <= minutes
 
     @property
     def _evaluates_while_saving(self) -> bool:
@@ -120,16 +140,20 @@ class Loop:
     def _advance(self, progress: ProgressBar) -> None:
         """Runs a chunk of rounds, looks for faults in its metrics, and moves the progress bar."""
         counters, rounds, started = self._counters, self._next_chunk(), time.perf_counter()
-        compiled_before = self._driver.seconds["compiling"]
-        with self._profile_if_due():
-            self._state, schedule, updates = self._driver.advance(
-                self._state, counters.schedule, rounds
-            )
+        compiled_before, failure = self._driver.seconds["compiling"], None
+        try:
+            with self._profile_if_due():
+                reached = self._driver.advance(self._state, counters.schedule, rounds)
+        except EnvironmentFailed as error:
+            if jax.process_count() > 1:  # All must take part in a save, and the others play on.
+                raise
+            failure, reached, rounds = error, error.reached, error.rounds
+        self._state, schedule, updates = reached
         budget = _PROFILE_SECONDS if self._wants_profile else _CHUNK_SECONDS
         compiling = self._driver.seconds["compiling"] - compiled_before
         progress.leave_out(compiling)
-        fitting = int(rounds * budget / (time.perf_counter() - started - compiling))
-        self._chunk_rounds = min(max(fitting, 1), 16 * self._chunk_rounds, _LONGEST_CHUNK)
+        fitting = rounds * budget / (time.perf_counter() - started - compiling)
+        self._chunk_rounds = _next_length(self._chunk_rounds, fitting)
         if counters.schedule.warmup and not schedule.warmup:
             self._chunk_rounds = 1  # Rounds cost far more once they hold updates.
         counters.rounds, counters.schedule = counters.rounds + rounds, schedule
@@ -144,6 +168,23 @@ class Loop:
             progress.restart_clock(counters.step)
         self._has_acted, self._has_learned = True, self._has_learned or updates > 0
         progress.update(counters.step, self._mean_return_since(before))
+        if failure:
+            self._save_after(failure)
+
+    def _save_after(self, failure: EnvironmentFailed) -> None:
+        """Saves what was learned before an environment failed, and then ends the run."""
+        (writer,) = self._writers
+        try:
+            self._save()
+            writer.folder.checkpoints.wait()
+        except RunError as error:
+            raise RunError(f"{failure}\n{error}") from failure.__cause__
+        if self._signals.received and not writer.failure:  # It may have ended the simulator too.
+            raise Stopped(self._signals.received)
+        outcome = writer.failure or (
+            f"The run is saved at step {self._counters.step:,}. The same command continues it."
+        )
+        raise RunError(f"{failure}\n{outcome}") from failure.__cause__
 
     def _next_chunk(self) -> int:
         counters, settings = self._counters, self._settings
@@ -190,9 +231,17 @@ class Loop:
         if self._training:
             _logger.warning("%s The other seeds go on.", writer.failure)
 
+    def _save_or_stop(self, is_due: bool) -> None:
+        if self._signal or is_due:
+            self._save(in_background=self._evaluates_while_saving and not self._signal)
+            # A signal that came during this save must not cost another.
+            (self._signal,) = cluster.largest(self._signals.received or 0)
+        if self._signal:
+            raise Stopped(self._signal)
+
     def _save(self, in_background: bool = False) -> None:
         counters, started = self._counters, time.perf_counter()
-        if self._saved_step == counters.step:
+        if self._saved_at == (counters.step, counters.updates):
             return
         ring = self._state.agent.replay.ring if self._settings.checkpoints.save_replay else None
         fetched = self._saved_state.fetch(self._state)
@@ -204,10 +253,11 @@ class Loop:
         record = counters.to_record() | {"saved_with": [one.seed for one in self._training]}
         record["devices"] = self._driver.layout.mesh.size
 
+        def is_stopping() -> bool:
+            return bool(self._signal if jax.process_count() > 1 else self._signals.received)
+
         def write() -> None:
-            for index, writer in enumerate(self._writers):
-                if not writer.failure:
-                    writer.save(record, self._saved_state.items(fetched[index], ring, index))
+            write_checkpoints(self._writers, self._saved_state, record, fetched, ring, is_stopping)
 
         if in_background:  # Only once training is over, since a round donates the ring.
             thread = ThreadPoolExecutor(1, thread_name_prefix="qiln-last-save")
@@ -215,7 +265,7 @@ class Loop:
             thread.shutdown(wait=False)
         else:
             write()
-        self._saved_step, self._saved_time = counters.step, time.monotonic()
+        self._saved_at, self._saved_time = (counters.step, counters.updates), time.monotonic()
         self._driver.seconds["saving"] += time.perf_counter() - started
 
     @contextlib.contextmanager
@@ -291,6 +341,11 @@ class Loop:
         with jax.profiler.trace(folder, create_perfetto_trace=True):
             yield
         say(f"Wrote a trace under {folder / 'plugins' / 'profile'}.")
+
+
+def _next_length(length: int, fitting: float) -> int:
+    """The length of the chunk after one of `length`, if so many would have fitted in its time."""
+    return min(max(int(fitting), 1), 16 * length, _LONGEST_CHUNK)
 
 
 def _newest_fault(state: RunState, spec: Spec) -> Fault | Divergence | None:

@@ -9,7 +9,7 @@ from qiln.errors import QilnError, UsageError
 from qiln.runs.checkpoint import Checkpoint, DamagedCheckpoint
 from qiln.runs.checkpoint_manager import CheckpointManager
 from qiln.runs.folder import RunFolder
-from qiln.training.saved_state import has_replay
+from qiln.training.saved_state import REPLAY_FOLLOWS, has_replay
 
 _logger = logging.getLogger(__name__)
 
@@ -40,6 +40,8 @@ def find_resume_point(folder: RunFolder, last_step: int, save_replay: bool) -> C
                 newest_without_replay = checkpoint
                 continue
             checkpoint = checkpoint.without_replay()
+        if checkpoint.record.get(REPLAY_FOLLOWS):
+            return _with_older_replay(checkpoint, folder.checkpoints)
         return checkpoint
 
     if newest_without_replay:
@@ -73,6 +75,19 @@ def saved_devices(folder: RunFolder) -> int | None:
             manager = CheckpointManager(path)
             counts += [manager.open(x).record.get("devices", 0) for x in manager.steps()[-1:]]
     return max(counts, default=None)
+
+
+def _with_older_replay(checkpoint: Checkpoint, manager: CheckpointManager) -> Checkpoint:
+    """Gives the newest intact replay, if there is one, to weights that a kill left without."""
+    for step in reversed(manager.steps()):
+        with contextlib.suppress(DamagedCheckpoint):
+            older = manager.open(step)
+            is_alike = older.record["processes"] == checkpoint.record["processes"]
+            if step < checkpoint.record["step"] and has_replay(older) and is_alike:
+                joined = checkpoint.with_replay_of(older)
+                joined.verify()
+                return joined
+    return checkpoint
 
 
 def _has_saved(folder: RunFolder, lines: list[dict[str, Any]]) -> bool:

@@ -79,6 +79,11 @@ class RunWriter:
         keep = self._resolved.settings.checkpoints.keep_checkpoints
         self.folder.checkpoints.save(record["step"], record, items, keep and max(keep, 2))
 
+    def save_ahead(self, record: dict[str, Any], items: Iterable[tuple[str, Arrays]]) -> None:
+        if self.log:
+            self.log.sync()
+        self.folder.checkpoints.save_ahead(record["step"], record, items)
+
     def close(self) -> None:
         try:
             self.folder.checkpoints.wait()

@@ -30,6 +30,8 @@ from qiln.types import Array, PyTree
 
 _NONE: Any = None
 _SLICE_BYTES = 2**26
+# This key is in the record of a checkpoint that was committed ahead of its replay.
+REPLAY_FOLLOWS = "replay_follows"
 
 
 class SavedState:
@@ -109,7 +111,12 @@ class SavedState:
             logged = logged._replace(sampler=priorities)
         replay = replay._replace(ring=ring, sampler=sampler)
         agent = placed.agent._replace(replay=replay, logged=logged)
-        return self._driver.resume(placed._replace(agent=agent), _episodes(checkpoints[0]))
+        state = placed._replace(agent=agent)
+        if checkpoints[0].replay_lender:  # The steps after its newest rows are lost.
+            state = self._driver.truncate_replay(
+                state, np.ones_like(restored[0].world.timestep.last)
+            )
+        return self._driver.resume(state, _episodes(checkpoints[0]))
 
     def _the_rest(self, state: RunState) -> RunState:
         """The state without the subtrees that have items of their own."""

@@ -79,8 +79,9 @@ def _progress(member: Member) -> tuple[int, ...]:
     """Returns the counts on which seeds must agree to train as one group."""
     if member.checkpoint is None:
         return (0,)
-    record = member.checkpoint.record
-    return record["step"], record["updates"], *record["pace"], has_replay(member.checkpoint)
+    record, lender = member.checkpoint.record, member.checkpoint.replay_lender or member.checkpoint
+    replay_step = lender.record["step"] if has_replay(lender) else -1
+    return record["step"], record["updates"], *record["pace"], replay_step
 
 
 def _align_with_group(member: Member, steps: dict[int, int]) -> Member:
@@ -89,7 +90,9 @@ def _align_with_group(member: Member, steps: dict[int, int]) -> Member:
     The last bits of a seed's numbers depend on the size of its group, so an exact resume needs
     the whole group at one step.
     """
-    if member.checkpoint is None or (member.is_done and member.is_at_its_own_end):
+    if member.checkpoint is None or not member.step:  # Pre-training saves at step 0.
+        return member
+    if member.is_done and member.is_at_its_own_end:
         return member
     behind = min(steps.get(seed, member.step) for seed in member.checkpoint.record["saved_with"])
     earlier = [step for step in member.folder.checkpoints.steps() if step < member.step]
