@@ -106,6 +106,8 @@ class Spec:
     is_endless: bool = False  # Whether no time limit is declared, and random play met no ending.
     # Under no declared time limit, the length of a random episode that outlasted the checker.
     long_episode_steps: int = 0
+    # Whether a Gymnasium environment gave the same steps again for a seed. None if never tried.
+    repeats: bool | None = None
 
     @property
     def action_sizes(self) -> tuple[int, ...]:
@@ -157,6 +159,8 @@ class Spec:
             for name in _RARE_FIELDS:
                 if not fields.get(name, True):
                     del fields[name]
+        if self.repeats is None:
+            del stored["repeats"]
         return json.dumps(stored)
 
     @classmethod
@@ -176,6 +180,7 @@ class Spec:
             game=stored.get("game"),
             is_endless=bool(stored.get("is_endless")),
             long_episode_steps=int(stored.get("long_episode_steps", 0)),
+            repeats=stored.get("repeats"),
         )
 
 

@@ -60,7 +60,7 @@ def check_environment(
     compiler_options: dict[str, Any] | None = None,
 ) -> RandomPlay:
     """Plays `STEPS` steps with a seed of its own. Faults raise `UsageError`, and risks warn."""
-    speed, code = None, 0  # A host environment raises its faults as it steps.
+    speed, repeats, code = None, None, 0  # A host environment raises its faults as it steps.
     if isinstance(source, DeviceEnv):
         steps, extremes, code = _play_on_device(source, compiler_options)
     else:
@@ -69,7 +69,7 @@ def check_environment(
                 _logger.warning("The environment uses %s. %s", wrapper, _WRAPPER_WARNINGS[wrapper])
         try:
             with contextlib.closing(source.open(range(1), _SEED, "checking")) as envs:
-                steps, extremes, speed = _play_on_host(envs, source, settings)
+                steps, extremes, speed, repeats = _play_on_host(envs, source, settings)
         except RunError as error:
             raise UsageError(f"In a random play before training: {error}") from error
         if isinstance(source, GymSource):
@@ -86,7 +86,7 @@ def check_environment(
     if code > Fault.OUTSIDE_BOX:
         raise UsageError(f"In a random play, {Fault(code).cause}. {Fault(code).advice}")
     leaves = (with_measured_range(leaf, *extremes[leaf.name]) for leaf in source.spec.observations)
-    spec = dataclasses.replace(source.spec, observations=tuple(leaves))
+    spec = dataclasses.replace(source.spec, observations=tuple(leaves), repeats=repeats)
     ends = np.flatnonzero(steps.last)
     returns = np.diff(steps.reward.cumsum(dtype=float)[ends], prepend=0)
     mean_return = float(returns.mean()) if len(ends) else None
@@ -99,6 +99,23 @@ def check_environment(
     # From both seats, as in an evaluation against random moves.
     returns = np.concatenate([returns, -returns])
     return play._replace(mean_return=None, returns=returns, greatest_outcome=greatest)
+
+
+def repeats_itself(source: HostSource) -> bool:
+    """Only the checker's test of whether a seed and the same actions give the same steps."""
+    noises, actions = np.random.default_rng(_SEED), list[Any]()
+    try:
+        with contextlib.closing(source.open(range(1), _SEED, "checking")) as envs:
+            opening = [envs.reset()]
+            if not _repeats(envs, opening, actions):  # Most live systems fail before any action.
+                return False
+            for _ in range(REPEATED_STEPS):
+                actions.append(_random_actions(source.spec, opening[-1], noises))
+                envs.send(actions[-1])
+                opening.append(envs.receive())
+            return _repeats(envs, opening, actions)
+    except RunError as error:
+        raise UsageError(f"In a random play before training: {error}") from error
 
 
 def _report_unreadable(source: GymSource) -> None:
@@ -141,16 +158,16 @@ def _play_on_device(
 
 def _play_on_host(
     envs: HostEnvs, source: HostSource, settings: EnvSettings
-) -> tuple[TimeStep, Extremes, float]:
+) -> tuple[TimeStep, Extremes, float, bool]:
+    """Also returns the steps a second, and whether the environment repeated its first steps."""
     generators = _global_generators()
     noises = np.random.default_rng(_SEED)
-    choices, seconds = sum(source.spec.action_sizes), 0.0
+    seconds = 0.0
     step = envs.reset()
     extremes = {name: (x[0], x[0]) for name, x in step.observation.items()}
     opening, actions, steps = [step], [], [step._replace(observation={})]
     for count in range(1, STEPS + 1):
-        mask = None if step.mask is None else step.mask[0]
-        actions.append(random_action(source.spec, mask, noises.random(choices), np)[None])
+        actions.append(_random_actions(source.spec, step, noises))
         started = time.perf_counter()
         envs.send(actions[-1])
         step = envs.receive()
@@ -165,7 +182,8 @@ def _play_on_host(
             _hint_at_workers(count / seconds, settings)  # Now, as the rest may take minutes.
 
     drawn_from = [name for name, state in _global_generators().items() if state != generators[name]]
-    if drawn_from or not _repeats(envs, opening, actions):
+    repeats = _repeats(envs, opening, actions)
+    if drawn_from or not repeats:
         draws = f"draws from {' and '.join(drawn_from)}"
         _logger.warning(
             "The environment %s, so its episodes will not repeat: a run will differ for the same "
@@ -174,7 +192,13 @@ def _play_on_host(
             draws if drawn_from else "ignores its seed or keeps state between episodes",
         )
     fields = list(zip(*steps, strict=True))[1:5]
-    return TimeStep({}, *map(np.concatenate, fields)), extremes, STEPS / seconds
+    return TimeStep({}, *map(np.concatenate, fields)), extremes, STEPS / seconds, repeats
+
+
+def _random_actions(spec: Spec, step: TimeStep, noises: np.random.Generator) -> NDArray[np.int32]:
+    """Returns allowed actions `[1, branches]` for the step of one host environment."""
+    mask = None if step.mask is None else step.mask[0]
+    return np.array([random_action(spec, mask, noises.random(sum(spec.action_sizes)), np)])
 
 
 def _global_generators() -> dict[str, bytes]:

@@ -63,7 +63,8 @@ class GymSource(HostSource):
         self.is_vector, self.is_ready_made = isinstance(probe, VectorEnv), not factory.owned
         self.wrappers = _wrapper_names(probe)
         self.playback = Playback.of(probe)
-        self._factory, self._settings, self._restart_steps = factory, settings, 0
+        self._factory, self._settings = factory, settings
+        self._restart_steps, self._repeatable = 0, True
         lease = Lease(lambda: probe, 1, factory.owned)
         try:
             with time_limit(settings.env_timeout_seconds):
@@ -86,6 +87,12 @@ class GymSource(HostSource):
         source._restart_steps = restart_steps
         return source
 
+    def without_repeats(self) -> "GymSource":
+        """The same source, whose environments start fresh episodes when a run continues."""
+        source = copy.copy(self)
+        source._repeatable = False
+        return source
+
     def open(self, indices: range, seed: int, purpose: Purpose, render: bool = False) -> HostEnvs:
         settings = self._settings
         factory = self._factory.offer("render_mode", "rgb_array") if render else self._factory
@@ -104,8 +111,16 @@ class GymSource(HostSource):
                     stepper = self._build_vector(factory, len(indices), purpose)
                 else:
                     stepper = build(indices)
-        timeout = settings.env_timeout_seconds
-        return Streams(stepper, self.spec, indices, seed, purpose, timeout, self._restart_steps)
+        return Streams(
+            stepper,
+            self.spec,
+            indices,
+            seed,
+            purpose,
+            settings.env_timeout_seconds,
+            self._restart_steps,
+            self._repeatable,
+        )
 
     def _build_vector(self, factory: Factory, size: int, purpose: Purpose) -> Stepper:
         lease = Lease(factory.offer("num_envs", size), 1, factory.owned)

@@ -38,7 +38,8 @@ def reset_seed(seed: int, purpose: Purpose, index: int, count: int) -> int:
 class Streams(HostEnvs):
     """Seeds the environments of a `Stepper`, logs their actions, and stops them if they hang.
 
-    With `restart_steps`, it also truncates their episodes as `envs/restarts.py` says.
+    With `restart_steps`, it also truncates their episodes as `envs/restarts.py` says. Unless the
+    environments are `repeatable`, it never plays an action again: they may be a live system.
     """
 
     def __init__(
@@ -50,14 +51,17 @@ class Streams(HostEnvs):
         purpose: Purpose,
         timeout_seconds: float,
         restart_steps: int = 0,
+        repeatable: bool = True,
     ) -> None:
         self._stepper, self._indices, self._seed, self._purpose = stepper, indices, seed, purpose
         self._shape = len(indices), len(spec.action_sizes)
         self._branch_starts = np.cumsum([0, *spec.action_sizes[:-1]])
         self._round_bytes = 4 * self._shape[0] * self._shape[1]
-        self._max_rounds = min(MAX_LOGGED_STEPS, MAX_LOGGED_BYTES // self._round_bytes)
+        most_rounds = min(MAX_LOGGED_STEPS, MAX_LOGGED_BYTES // self._round_bytes)
+        self._max_rounds = most_rounds if repeatable else 0
         self._watchdog = Watchdog(timeout_seconds)
-        self._restart_steps = restart_steps
+        self._restart_steps, self._repeatable = restart_steps, repeatable
+        self._sent = b""  # The actions of the step in flight.
         self._closed = False
         self._rewind()
 
@@ -70,24 +74,13 @@ class Streams(HostEnvs):
         actions = np.asarray(actions, np.int32)
         if actions.shape != self._shape:
             raise ValueError(f"Actions have shape {actions.shape}, not {self._shape}.")
-        seeds = {}
-        while self._due:
-            position = self._due.pop()
-            self._counts[position] += 1
-            self._seeded_at[position] = self._round
-            seeds[position] = self._newest_seed(position)
+        seeds = {position: self._seed_of(position, ahead=1) for position in self._due}
         self._stepper.start(actions, seeds | self._retired if self._retired else seeds)
-        self._log += actions.tobytes()
-        self._round += 1
-        if len(self._log) > self._trim_at_bytes:
-            self._trim()
+        self._sent = actions.tobytes()
 
     def receive(self) -> TimeStep:
         with self._watchdog:
             step = self._stepper.finish()
-        step = self._truncated(step)
-        if any(step.last.tolist()):
-            self._due = self._due_after(step)
         if step.mask is not None:
             allows = np.logical_or.reduceat(step.mask, self._branch_starts, axis=1).all(axis=1)
             stuck = ~(allows | step.last)
@@ -97,6 +90,11 @@ class Streams(HostEnvs):
                     "nothing in mid-episode. True means allowed. If no action is possible, end the "
                     "episode."
                 )
+        # A step counts only now, so a snapshot holds no step that has failed or is in flight.
+        self._count_round()
+        step = self._truncated(step)
+        if any(step.last.tolist()):
+            self._due = self._due_after(step)
         return step
 
     def retire(self, done: NDArray[np.bool_]) -> None:
@@ -124,9 +122,10 @@ class Streams(HostEnvs):
         else:
             self._counts = np.asarray(snapshot["counts"]).tolist()
             rounds = np.asarray(snapshot["actions"], np.int32).swapaxes(0, 1).copy()
+            lengths = np.asarray(snapshot["lengths"]) * self._repeatable
             # An environment that does not repeat its episode may refuse a logged action.
             with contextlib.suppress(EnvRaised):
-                failed = self._repeat(rounds, np.asarray(snapshot["lengths"]), newest)
+                failed = self._repeat(rounds, lengths, newest)
         if self._stepper.reseed_after is None and failed.any():
             failed[:] = True
         self._due = sorted({*self._due_after(newest), *np.flatnonzero(failed).tolist()})
@@ -158,9 +157,20 @@ class Streams(HostEnvs):
         self._seeded_at = [-1] * size  # The round of that reset.
         self._due = list(range(size))  # The environments that get a seeded reset in the next round.
 
-    def _newest_seed(self, position: int) -> int:
+    def _count_round(self) -> None:
+        while self._due:
+            position = self._due.pop()
+            self._counts[position] += 1
+            self._seeded_at[position] = self._round
+        self._log += self._sent
+        self._round += 1
+        if len(self._log) > self._trim_at_bytes:
+            self._trim()
+
+    def _seed_of(self, position: int, ahead: int = 0) -> int:
+        """The seed of an environment's last seeded reset, or of the one so many `ahead`."""
         index = self._indices[position]
-        return reset_seed(self._seed, self._purpose, index, self._counts[position])
+        return reset_seed(self._seed, self._purpose, index, self._counts[position] + ahead)
 
     def _overdue(self, step: TimeStep) -> list[bool]:
         """Which environments have had all the steps that they get before a restart."""
@@ -205,7 +215,7 @@ class Streams(HostEnvs):
             if failed.all():
                 return failed
             seeds = dict.fromkeys(np.flatnonzero(failed | (starts > number)).tolist(), IDLE)
-            seeds |= {i: self._newest_seed(i) for i in np.flatnonzero(starts == number).tolist()}
+            seeds |= {i: self._seed_of(i) for i in np.flatnonzero(starts == number).tolist()}
             self._stepper.start(actions, seeds)
             with self._watchdog:
                 step = self._stepper.finish()
