@@ -1,6 +1,7 @@
 """Several processes that train one run, through `jax.distributed`."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 
@@ -10,6 +11,9 @@ import numpy as np
 from qiln.configs.run_settings import HardwareSettings
 from qiln.errors import QilnError, RunError, UsageError
 from qiln.types import PyTree
+
+_WILDCARD = r"[0.]+|\[?[0:]+\]?"  # The hosts that stand for every interface, such as [::].
+_DETECTION_SECONDS = 300  # As in `jax.distributed.initialize`.
 
 
 def join_cluster(settings: HardwareSettings, has_run_dir: bool) -> None:
@@ -32,14 +36,19 @@ def join_cluster(settings: HardwareSettings, has_run_dir: bool) -> None:
             "Several processes need --coordinator_address=HOST:PORT, --num_processes above 1 and "
             "a --process_index below it, or else --detect_cluster."
         )
+    if re.fullmatch(_WILDCARD, host):
+        raise UsageError(
+            f"--coordinator_address={address} would listen on every interface. Give the address "
+            "at which the other hosts reach process 0."
+        )
     if jax.distributed.is_initialized():
         return
     # JAX's own service would take SIGTERM away from the handler that saves the run.
     jax.config.update("jax_enable_preemption_service", False)  # type: ignore[no-untyped-call, unused-ignore]
     if settings.detect_cluster:
         try:
-            # Without an address, JAX finds one and listens on every interface.
-            jax.distributed.initialize(address or None, coordinator_bind_address=address or None)
+            address = address or os.getenv("JAX_COORDINATOR_ADDRESS") or _detect_address()
+            jax.distributed.initialize(address, coordinator_bind_address=_bind_address(address))
         except ValueError as error:
             raise UsageError(
                 f"--detect_cluster found no cluster ({error}). Give --coordinator_address, "
@@ -51,8 +60,25 @@ def join_cluster(settings: HardwareSettings, has_run_dir: bool) -> None:
             count,
             index,
             cluster_detection_method="deactivate",
-            coordinator_bind_address=address,  # The default listens on every interface.
+            coordinator_bind_address=_bind_address(address),
         )
+
+
+def _detect_address() -> str:
+    """The address that JAX would find. It has no public way to ask before it listens."""
+    from jax._src.clusters import ClusterEnv
+
+    address, *_ = ClusterEnv.auto_detect_unset_distributed_params(
+        None, None, None, None, None, _DETECTION_SECONDS
+    )
+    if address is None:
+        raise ValueError("this is no job of Slurm, Open MPI or Kubernetes, and no TPU pod")
+    return address
+
+
+def _bind_address(address: str) -> str:
+    """Where process 0 listens. JAX's default is every interface, with no authentication."""
+    return os.getenv("JAX_COORDINATOR_BIND_ADDRESS") or address
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from unittest import mock
 
 import jax
 import pytest
+from jax._src.clusters import ClusterEnv
 
 import qiln
 from qiln.configs.run_settings import HardwareSettings
@@ -22,6 +23,10 @@ def initialize(monkeypatch):
     """Stands in for JAX's connection and its search for a cluster."""
     monkeypatch.setattr(jax.distributed, "initialize", mock.Mock())
     monkeypatch.setattr(jax.config, "update", mock.Mock())
+    search = mock.create_autospec(ClusterEnv.auto_detect_unset_distributed_params)
+    monkeypatch.setattr(ClusterEnv, "auto_detect_unset_distributed_params", search)
+    for name in ("JAX_COORDINATOR_ADDRESS", "JAX_COORDINATOR_BIND_ADDRESS"):
+        monkeypatch.delenv(name, raising=False)
     return jax.distributed.initialize
 
 
@@ -65,12 +70,37 @@ def test_detect_cluster_listens_on_a_given_address_alone(initialize):
         cluster.join_cluster(HardwareSettings(detect_cluster=True, coordinator_address="x"), True)
 
 
-def test_detect_cluster_leaves_the_search_to_jax(initialize):
+@pytest.mark.parametrize(
+    ("variables", "address", "bound"),
+    [
+        ({}, "127.0.0.1:1", "127.0.0.1:1"),
+        ({"JAX_COORDINATOR_ADDRESS": "127.0.0.1:2"}, "127.0.0.1:2", "127.0.0.1:2"),
+        ({"JAX_COORDINATOR_BIND_ADDRESS": "127.0.0.1:3"}, "127.0.0.1:1", "127.0.0.1:3"),
+    ],
+)
+def test_detect_cluster_listens_only_where_jax_finds_it(
+    variables, address, bound, initialize, monkeypatch
+):
+    ClusterEnv.auto_detect_unset_distributed_params.return_value = "127.0.0.1:1", 2, 0, [0]
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
     cluster.join_cluster(HardwareSettings(detect_cluster=True), has_run_dir=True)
-    initialize.assert_called_once_with(None, coordinator_bind_address=None)
-    initialize.side_effect = ValueError("coordinator_address should be defined.")
+    initialize.assert_called_once_with(address, coordinator_bind_address=bound)
+
+
+def test_detect_cluster_says_when_there_is_none(initialize):
+    ClusterEnv.auto_detect_unset_distributed_params.return_value = (None,) * 4
     with pytest.raises(UsageError, match="found no cluster"):
         cluster.join_cluster(HardwareSettings(detect_cluster=True), has_run_dir=True)
+    initialize.assert_not_called()
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "[::]", "0"])
+def test_an_address_that_means_every_interface_is_refused(host, initialize):
+    settings = HardwareSettings(coordinator_address=f"{host}:1234", num_processes=2)
+    with pytest.raises(UsageError, match="every interface"):
+        cluster.join_cluster(settings, has_run_dir=True)
+    initialize.assert_not_called()
 
 
 @pytest.mark.parametrize(
