@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.extend.backend
 import platformdirs
 
 _CACHE_BYTES = 2**30
@@ -27,12 +29,9 @@ _CPU = {
 _CPU_BRIEF = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 # These record a round's kernels, and the loops around them, as CUDA graphs, which the GPU then runs
 # without a launch from the host for each kernel.
-_GPU = {
-    "xla_gpu_enable_command_buffer": (
-        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,DYNAMIC_SLICE_FUSION"
-    ),
-    "xla_gpu_graph_min_graph_size": 1,
-}
+_GPU = {"xla_gpu_enable_command_buffer": "WHILE", "xla_gpu_graph_min_graph_size": 1}
+# For these lists, qiln's value is an entry to add. The option itself replaces the whole list.
+_ADDED_TO = ("xla_gpu_enable_command_buffer", "xla_disable_hlo_passes")
 
 
 class Program:
@@ -72,13 +71,32 @@ class Program:
 
 @functools.cache
 def compiler_options(deterministic: bool, runs_once: bool = False) -> dict[str, Any]:
-    """XLA's options for this back end. A program that `runs_once` is compiled in a hurry."""
+    """XLA's options for this back end. A program that `runs_once` is compiled in a hurry.
+
+    Only `deterministic` overrides what the user has set in `XLA_FLAGS`.
+    """
     if jax.default_backend() == "gpu":
         exact = {"xla_gpu_deterministic_ops": True} if deterministic else {}
-        return exact if runs_once else _known(_GPU) | exact
+        return exact if runs_once else _known(_as_defaults(_GPU)) | exact
     if jax.default_backend() != "cpu":
         return {}
-    return _known(_CPU_BRIEF if runs_once else _CPU)
+    return _known(_as_defaults(_CPU_BRIEF if runs_once else _CPU))
+
+
+def _as_defaults(options: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the options that `XLA_FLAGS` names, and keeps the entries of XLA's own lists."""
+    flags = os.getenv("XLA_FLAGS", "").strip()
+    if flags and not flags.startswith("-"):  # XLA takes that for the name of a file of flags.
+        flags = Path(flags).read_text(encoding="utf-8")
+    named = re.findall(r"(?<!\S)--(\w+)", flags)
+    options = {name: value for name, value in options.items() if name not in named}
+    # Python gets XLA's lists only as text. It crashes unless `own` lives until that is made.
+    own = jax.extend.backend.get_compile_options(num_replicas=1, num_partitions=1)
+    text = repr(own.executable_build_options.debug_options)
+    for name in options.keys() & _ADDED_TO:
+        entries = re.findall(rf'(?m)^{name}: "?([\w-]+)', text)
+        options[name] = ",".join(dict.fromkeys([*entries, options[name]]))
+    return options
 
 
 def _known(options: dict[str, Any]) -> dict[str, Any]:
