@@ -51,7 +51,9 @@ def how_many_fit(state_bytes: int, gpus_each: int = 1, running: int = 0) -> int:
         return int(host // (needed + _HOST_BYTES))
     stats = [device.memory_stats() for device in jax.devices()]
     free = min(one["bytes_limit"] - one["bytes_in_use"] for one in stats)
-    on_each = int(free // (needed / gpus_each + _GPU_BYTES))
+    # A worker alone on its GPU can use all of it, however its allocator rounds.
+    fits_alone = needed / gpus_each + _GPU_BYTES <= free
+    on_each = max(free // (_reserved_bytes(state_bytes // gpus_each) + _GPU_BYTES), int(fits_alone))
     return min(on_each * (len(stats) // gpus_each), host // _HOST_BYTES)
 
 
@@ -66,6 +68,15 @@ def open_pool(size: int, gpus_each: int = 1) -> Pool:
         options["jax_cpu_enable_async_dispatch"] = False  # The other cores have their own work.
     adopt = functools.partial(_adopt, options, cpu_devices.made_count(), pickled_registry())
     return Pool(variables, adopt)
+
+
+def _reserved_bytes(array_bytes: int) -> int:
+    """What XLA may take from a GPU for these arrays, when it does not preallocate.
+
+    It takes regions whose sizes are powers of two, none smaller than the one before, and gives none
+    back. So once the arrays nearly fill one region, the next small array costs another as large.
+    """
+    return 2 << (array_bytes - 1).bit_length()
 
 
 def _deal_gpus(size: int, gpus_each: int) -> list[str]:

@@ -184,4 +184,5 @@ def test_a_gpu_is_shared_only_without_preallocation_and_within_its_memory(
         monkeypatch.setattr("jax._src.xla_bridge.backends_are_initialized", lambda x=is_in_use: x)
         sharing.forgo_preallocation()
     assert sharing.obstacle_to_workers() is None
-    assert [sharing.how_many_fit(size * 10**9) for size in (2, 6, 8)] == [8, 4, 0]
+    # Two workers of 2 GB would fit by their arrays, but each may reserve two regions of 2.1 GB.
+    assert [sharing.how_many_fit(size * 10**9) for size in (1, 2, 6, 8)] == [8, 4, 4, 0]
