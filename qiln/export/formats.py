@@ -27,7 +27,27 @@ def _write_stablehlo(graph: Graph) -> bytes:
     export = jax.export.export(
         jax.jit(jax.vmap(graph.step)), platforms=("cpu", "cuda", "rocm", "tpu")
     )
-    return bytes(export(_batched(graph.inputs, batch)).serialize())
+    with _without_source_locations():
+        return bytes(export(_batched(graph.inputs, batch)).serialize())
+
+
+@contextlib.contextmanager
+def _without_source_locations() -> Iterator[None]:
+    """By default JAX stores each operation's traceback, with the paths of this machine."""
+    config: Any = jax.config
+    # Without full tracebacks, it would store one frame whatever the limit.
+    wanted = {
+        "jax_include_full_tracebacks_in_locations": True,
+        "jax_traceback_in_locations_limit": 0,
+    }
+    before = {name: config.values[name] for name in wanted}
+    try:
+        for name, value in wanted.items():
+            config.update(name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            config.update(name, value)
 
 
 def _read_stablehlo(data: bytes) -> Runner:

@@ -1,3 +1,4 @@
+import re
 import sys
 
 import jax.numpy as jnp
@@ -34,6 +35,7 @@ def test_the_file_holds_the_chosen_checkpoint(ending, run_dir, tmp_path):
     assert "step 200" in outcome.stdout and "float32[batch, 4]" in outcome.stdout
     assert list(out.parent.iterdir()) == [out]
     assert jnp.cumsum.__module__.startswith("jax.")  # Not the converter's stand-in.
+    assert not re.findall(rb"[\w/-]+\.py\b|site-packages", out.read_bytes())
 
     policy, outputs = qiln.load_policy(run_dir, 200), play(out)
     values = [policy.q_values(x) for x in OBSERVATIONS]
