@@ -1,12 +1,13 @@
-"""Writes a report's files."""
+"""Writes a report's files, and replaces or removes only those that an earlier report wrote."""
 
 import contextlib
+import hashlib
 import itertools
 import json
 from pathlib import Path
 
 from qiln.errors import UsageError
-from qiln.files import atomic_output
+from qiln.files import atomic_output, exists
 from qiln.reports.analysis import Analysis
 from qiln.reports.figures import SUITE_FIGURES, draw_figures
 from qiln.reports.page import render_page
@@ -14,6 +15,7 @@ from qiln.reports.reading import SUITES
 from qiln.reports.tables import as_csv, curve_tables, summary_tables
 
 PAGE_NAME = "report.html"
+_MANIFEST_NAME = ".qiln-report"  # It has a line with the checksum and name of each file written.
 
 
 def write_report(analysis: Analysis, out: Path) -> None:
@@ -37,14 +39,36 @@ def write_report(analysis: Analysis, out: Path) -> None:
         for suite, kind, ending in itertools.product(SUITES, SUITE_FIGURES, ("png", "pdf"))
     }
     try:
-        stale = possible - files.keys() if (out / PAGE_NAME).exists() else set()
+        present = {
+            x: (out / x).read_bytes() for x in sorted(possible | files.keys()) if exists(out / x)
+        }
+        own = _written_by_qiln(present, out)
+        if theirs := sorted(present.keys() & files.keys() - own.keys()):
+            raise UsageError(
+                f"The report would replace {', '.join(theirs)} in {out}, which qiln did not write "
+                "or which changed since. Choose another --out, or move them away."
+            )
         out.mkdir(parents=True, exist_ok=True)
+        # The manifest takes its place first and lists the old files too, so a kill disowns none.
+        manifest = "".join(map(_manifest_line, [*own.items(), *files.items()])).encode()
         with contextlib.ExitStack() as stack:
-            for name, data in files.items():
+            for name, data in (files | {_MANIFEST_NAME: manifest}).items():
                 stack.enter_context(atomic_output(out / name)).write_bytes(data)
-        for name in stale:
-            (out / name).unlink(missing_ok=True)
+        for name in own.keys() - files.keys():
+            (out / name).unlink()
     except OSError as error:
         raise UsageError(
             f"Cannot write to {out}: {error.strerror}. Choose another --out."
         ) from error
+
+
+def _written_by_qiln(present: dict[str, bytes], out: Path) -> dict[str, bytes]:
+    if not exists(out / _MANIFEST_NAME):  # qiln 0.2 wrote none, so its page must vouch for it.
+        return present if b"<title>qiln report</title>" in present.get(PAGE_NAME, b"") else {}
+    manifest = (out / _MANIFEST_NAME).read_text(encoding="utf-8", errors="replace")
+    return dict(file for file in present.items() if _manifest_line(file) in manifest)
+
+
+def _manifest_line(file: tuple[str, bytes]) -> str:
+    name, data = file
+    return f"{hashlib.sha256(data).hexdigest()}  {name}\n"

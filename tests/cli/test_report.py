@@ -2,6 +2,7 @@ import csv
 import html
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from qiln.reports import figures
 from qiln.reports.analysis import analyze
 from tests.support.runs import command
 from tests.support.synthetic_runs import write_run, write_seeds
+from tests.support.training import contents
 
 LABELS = ["<script>alert(1)</script>", "=1+1", r"_a $\broken{$"]
 
@@ -64,12 +66,40 @@ def test_the_legend_shows_every_name(report, monkeypatch):
     ]
 
 
-def test_a_report_replaces_the_last_one_whole_or_not_at_all(tmp_path, monkeypatch):
-    out, arguments = tmp_path / "out", [write_run(tmp_path / "run", [1]), "--out", tmp_path / "out"]
-    out.mkdir()
-    before = dict.fromkeys(["report.html", "summary.json", "atari_iqm.png", "mine.png"], "old")
-    for name, text in before.items():
-        (out / name).write_text(text)
+@pytest.fixture
+def out(report, tmp_path):
+    """A copy of the report, which has a suite's figures, and a file of someone else's."""
+    folder = shutil.copytree(report, tmp_path / "out", ignore=shutil.ignore_patterns("runs"))
+    (folder / "mine.png").write_text("mine")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "beside_a_report"),
+    [("report.html", False), ("scores.csv", False), ("curves.png", True)],
+)
+def test_someone_elses_file_is_never_replaced(name, beside_a_report, out, tmp_path):
+    folder = out if beside_a_report else tmp_path
+    run_dir = write_run(tmp_path / "run", [1])
+    (folder / name).write_text("mine")
+    before, outcome = contents(folder), command("report", run_dir, f"--out={folder}")
+    assert outcome.status == 2 and f"would replace {name} in" in outcome.stderr
+    assert contents(folder) == before
+
+
+def test_someone_elses_file_is_never_removed(out, tmp_path):
+    (out / "gymnasium_iqm.png").write_text("retouched")
+    assert command("report", write_run(tmp_path / "run", [1]), f"--out={out}").status == 0
+    assert [path.read_text() for path in out.glob("gymnasium_*")] == ["retouched"]
+
+
+@pytest.mark.parametrize("has_manifest", [True, False])
+def test_a_report_replaces_the_last_one_whole_or_not_at_all(
+    has_manifest, out, tmp_path, monkeypatch
+):
+    if not has_manifest:
+        (out / ".qiln-report").unlink()
+    before, arguments = contents(out), [write_run(tmp_path / "run", [1]), "--out", out]
     write_bytes = Path.write_bytes
 
     def fill_the_disk(path, data):
@@ -80,7 +110,7 @@ def test_a_report_replaces_the_last_one_whole_or_not_at_all(tmp_path, monkeypatc
     with monkeypatch.context() as patch:
         patch.setattr(Path, "write_bytes", fill_the_disk)
         assert "No space left" in command("report", *arguments).stderr
-    assert {path.name: path.read_text() for path in out.iterdir()} == before
+    assert contents(out) == before
     assert command("report", *arguments).status == 0
     assert {path.name for path in out.glob("*.png")} == {"curves.png", "mine.png"}
 
