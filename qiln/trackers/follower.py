@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from qiln.runs.metrics_log import EVALUATION_TAG, METRICS_NAME, VIDEO_TAG, read_metrics
 from qiln.runs.tensorboard import read_gifs
-from qiln.trackers.clients import CLIENTS, Identity, TrackedRun
+from qiln.trackers.clients import CLIENTS, Identity, RunGone, TrackedRun
 from qiln.trackers.link import Link
 
 FINISHED = "finished"
@@ -99,7 +99,13 @@ class SeedFollower:
         link.save()  # A kill must not leave a tracked run that nothing leads to.
         name = f"{plan.name}/seed_{seed}" if len(plan.seeds) > 1 else plan.name
         settings = plan.settings | {"seed": seed}
-        run = CLIENTS[plan.tracker](Identity(link.key, name, plan.name, settings))
+        try:
+            run = CLIENTS[plan.tracker](
+                Identity(link.key, name, plan.name, settings, link.is_stored)
+            )
+        except RunGone:
+            link.renew()
+            return self._open(link)
         if run.is_new:
             link.sent.clear()
         self._tell("place", f"Seed {seed} is tracked by {plan.tracker}: {run.place}")

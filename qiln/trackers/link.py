@@ -23,11 +23,13 @@ class Link:
         path: The file.
         token: Random text, from which the tracked run's key follows.
         sent: For each tag, the last step that was sent.
+        is_stored: Whether it was read from the file, so that its key may have been used.
     """
 
     path: Path
     token: str
     sent: dict[str, int]
+    is_stored: bool = False
 
     @classmethod
     def of(cls, folder: Path, tracker: str) -> Self:
@@ -37,12 +39,16 @@ class Link:
             stored = json.loads(path.read_text(encoding="utf-8"))
             # A renamed folder keeps its inode, and a restored one its path. A copy keeps neither.
             if any(stored[name] == value for name, value in _whereabouts(folder).items()):
-                return cls(path, str(stored["token"]), dict(stored["sent"]))
+                return cls(path, str(stored["token"]), dict(stored["sent"]), is_stored=True)
         except FileNotFoundError:
             pass
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{path} is damaged. Remove it to start a new tracked run.") from error
         return cls(path, secrets.token_hex(16), {})
+
+    def renew(self) -> None:
+        """Leads to a new tracked run, to which nothing has been sent."""
+        self.token, self.sent, self.is_stored = secrets.token_hex(16), {}, False
 
     @property
     def key(self) -> str:

@@ -1,16 +1,21 @@
 """Against the real clients: W&B offline, and MLflow on a local store. Nothing uses a network."""
 
+import contextlib
 import json
 import logging
 import os
 import shutil
 import struct
+import subprocess
 import sys
+from unittest import mock
 
+import filelock
 import pytest
 
 from qiln.runs.metrics_log import RunLog
 from qiln.trackers import follower, tracking
+from qiln.trackers.clients import Identity, MlflowRun, mlflow_key
 from qiln.trackers.follower import Plan, Seed, SeedFollower, modified_at
 from tests.support.runs import command, train, train_command
 from tests.support.training import child_processes, copy_of, train_until_killed
@@ -66,10 +71,10 @@ def log(folder, resume_step, lines):
     run_log.close()
 
 
-def follow(folder, step=None, **settings):
+def follow(folder, step=None, tracker="mlflow", **settings):
     """One command's follower, in this process. With `step`, training has yet to cut the log."""
     seed = Seed(0, str(folder), step or 0, modified_at(folder) if step else 0)
-    plan = Plan("mlflow", folder.name, {"total_steps": 20} | settings, [seed])
+    plan = Plan(tracker, folder.name, {"total_steps": 20} | settings, [seed])
     one = SeedFollower(plan, seed, lambda kind, text: None)
     one.catch_up()
     one.close(False)
@@ -156,14 +161,88 @@ def test_what_a_continued_run_changes_or_adds_arrives(store, tmp_path):
     log(folder, 10, {10: {"eval/episode_length": 5}, 20: {"info/a[0]": 2}})
     follow(folder)
     (run,) = store().runs()
-    assert store().curve(run, "info/a_0_") == [(10, 1), (20, 2)]
+    assert store().curve(run, mlflow_key("info/a[0]")) == [(10, 1), (20, 2)]
     assert store().curve(run, "eval/episode_length") == [(10, 5)]
     assert (run.data.params["total_steps"], run.data.tags["changed.total_steps"]) == ("30", "20")
     assert [x.read_bytes() for x in tmp_path.glob("store/**/eval/video/*.gif")] == [GIF]
 
     store().delete_run(run.info.run_id)
     follow(folder)
-    assert [store().curve(x, "info/a_0_") for x in store().runs()] == [[(10, 1), (20, 2)]]
+    assert [store().curve(x, mlflow_key("info/a[0]")) for x in store().runs()] == [
+        [(10, 1), (20, 2)]
+    ]
+
+
+def test_every_tag_gets_an_mlflow_key_of_its_own(store, tmp_path):
+    labels = ["<5 bar", ">5 bar", "_5 bar", "_lt_5 bar", "+", "*", "", ".", "..", "a//b", "up/"]
+    labels += ["x" * 245 + end for end in "12"]
+    scalars = {f"actions/{label}": share for share, label in enumerate(labels)}
+    log(tmp_path / "run", None, {10: scalars | {"eval/return": -1}})
+    follow(tmp_path / "run")
+    metrics = store().runs()[0].data.metrics
+    assert metrics.pop("eval/return") == -1
+    assert sorted(metrics.values()) == list(range(len(labels)))
+
+
+def test_only_one_run_at_a_time_opens_the_database(store, tmp_path, monkeypatch):
+    def open_database():
+        filelock.FileLock(tmp_path / "mlflow.db.lock").acquire(blocking=False)
+
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    monkeypatch.setattr("mlflow.MlflowClient", open_database)
+    with pytest.raises(filelock.Timeout):
+        MlflowRun(Identity("key", "run", "group", {}, is_used=False))
+
+
+STARTS_WITH_THE_OTHERS = """
+import sys, mlflow.store.tracking.sqlalchemy_store
+from qiln.trackers.clients import Identity, MlflowRun
+print(flush=True)
+input()
+MlflowRun(Identity(sys.argv[1], "run", "group", {}, False)).close(True)
+"""
+
+
+@pytest.mark.thorough
+def test_runs_that_start_together_share_a_new_database(store, tmp_path, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with contextlib.ExitStack() as stack:
+        command = [sys.executable, "-c", STARTS_WITH_THE_OTHERS]
+        runs = [stack.enter_context(subprocess.Popen([*command, key], **pipes)) for key in "ab"]
+        for run in runs:
+            run.stdout.readline()
+        for run in runs:
+            os.write(run.stdin.fileno(), b"\n")
+        assert [run.wait(300) for run in runs] == [0, 0]
+    assert len(store(f"sqlite:///{tmp_path / 'mlflow.db'}").runs()) == 2
+
+
+def test_a_deleted_wandb_run_is_sent_again_under_a_new_id(tmp_path, monkeypatch):
+    wandb, runs, deleted = pytest.importorskip("wandb"), {}, set()
+
+    def init(*, id, resume, **_):
+        if resume == "must" and id not in runs:
+            raise wandb.errors.UsageError(f"Run ({id}) does not exist or has not been initialized")
+        if id in deleted:
+            raise wandb.errors.CommError("Timed out.")
+        resumed, steps = id in runs, runs.setdefault(id, [])
+        return mock.Mock(offline=False, resumed=resumed, log=lambda x: steps.append(x["step"]))
+
+    monkeypatch.setattr(wandb, "init", init)
+    monkeypatch.setattr(wandb, "setup", mock.Mock())
+    for step in (10, 20, 30, 40):
+        if step == 30:
+            assert list(runs.values()) == [[10, 20]]
+            deleted.add(runs.popitem()[0])
+        log(tmp_path / "run", step - 10 or None, {step: {"loss": 1}})
+        follow(tmp_path / "run", tracker="wandb")
+    assert list(runs.values()) == [[10, 20, 30, 40]]
+
+    monkeypatch.setattr(wandb, "init", mock.Mock(side_effect=wandb.errors.UsageError("No API key")))
+    with pytest.raises(wandb.errors.UsageError):
+        follow(tmp_path / "run", tracker="wandb")
+    assert follower.Link.of(tmp_path / "run", "wandb").key in runs
 
 
 def test_a_stored_file_cannot_name_the_tracked_run(tmp_path):
