@@ -208,7 +208,9 @@ class Loop:
         return by_seed
 
     def _mean_return_since(self, before: list[Metrics]) -> float | None:
-        if self._driver.agent.q.spec.game == "zero_sum":  # Both sides are the policy.
+        spec = self._driver.agent.q.spec
+        # In a zero-sum game both sides are the policy. An endless task's episodes vary in length.
+        if spec.game == "zero_sum" or spec.is_endless:
             return None
         sums = np.zeros(2)
         for writer, old, new in zip(self._writers, before, self._metrics_by_seed, strict=True):
