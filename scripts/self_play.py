@@ -88,7 +88,7 @@ def connect_four(options: argparse.Namespace) -> Figures:
 
 
 def pettingzoo(options: argparse.Namespace) -> Figures:
-    flags = {"env": "pettingzoo.classic.connect_four_v3:env", "total_steps": 200_000}
+    flags = {"env": "pettingzoo:classic/connect_four-v3", "total_steps": 200_000}
     for seed in options.seeds:
         run_dir = options.runs / f"pettingzoo_{seed}"
         result, cost = _train(

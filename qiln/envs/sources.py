@@ -23,7 +23,7 @@ _HOST_SUITES = {
     "minigrid": ("minigrid", ("MiniGrid-", "BabyAI-")),
     "highway_env": ("highway", ("highway-", "intersection-", "merge-", "roundabout-")),
     "popgym": ("popgym", ("popgym-",)),
-    "pettingzoo": ("pettingzoo", ()),  # Its games are named by their factories.
+    "pettingzoo": ("pettingzoo", ()),  # Its games are in a registry of its own.
 }
 
 
@@ -86,6 +86,8 @@ def _resolve(text: str) -> Any:
         if package in _HOST_SUITES and not any(module_locations(package)):
             import_extra(package, _HOST_SUITES[package][0])
         module = import_user_module(module_name)
+        if module_name == "pettingzoo" and not hasattr(module, name):
+            return functools.partial(module.make, "aec", name)
         if hasattr(module, name) or (name.isidentifier() and not _versions(name)):
             return import_object(text)
     if name not in gymnasium.registry:

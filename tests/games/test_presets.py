@@ -48,9 +48,9 @@ def test_connect_four_holds_its_own_against_tree_search(tmp_path):
 def test_pettingzoos_connect_four_exports_to_onnx_with_its_mask(steps, wins, tmp_path):
     pytest.importorskip("jax2onnx")
     runtime = pytest.importorskip("onnxruntime")
-    game = pytest.importorskip("pettingzoo.classic.connect_four_v3").env()
+    game = pytest.importorskip("pettingzoo").make("aec", "classic/connect_four-v3")
     flags = {"total_steps": steps, "num_devices": 1, "eval_episodes": 200 * bool(wins)}
-    env = "pettingzoo.classic.connect_four_v3:env"
+    env = "pettingzoo:classic/connect_four-v3"
     result = qiln.train(qiln.Config(env=env, run_dir=tmp_path / "run", quiet=True, **flags))
     assert not wins or result.metrics[-1]["eval/wins"] >= wins
     path = tmp_path / "policy.onnx"

@@ -15,11 +15,11 @@ from qiln.envs.settings import EnvSettings
 from qiln.envs.sources import open_source
 from qiln.types import Spec, TimeStep
 from tests.support import agents
-from tests.support.games import GAMES, Stones
+from tests.support.games import GAMES, Stones, stones_on_host
 from tests.support.runs import command, train, train_command
 from tests.support.training import assert_same_run, train_until_killed
 
-CONNECT_FOUR = "pettingzoo.classic.connect_four_v3:env"
+CONNECT_FOUR = "pettingzoo:classic/connect_four-v3"
 BOTH = pytest.mark.parametrize("env", ["Stones", "stones_on_host"])
 
 
@@ -65,6 +65,39 @@ def test_the_next_value_always_counts_for_a_team(env):
     source = source_of(GAMES + env, pile=3, pays=[1, 1, 1], **declared)
     assert rewards_and_discounts(play(source, [0, 0, 0])) == [(0, 1), (0, 1), (1, 0)]
     assert source.spec.game == "cooperative"
+
+
+def paying_each_move(sets_rewards, clears_sums):
+    """Stones in which a player who takes two wins 1 from the other."""
+
+    class Paying(type(stones_on_host(pile=9))):
+        metadata = {}  # noqa: RUF012
+
+        def settle(self, mover):
+            super().settle(mover)
+            if self.pile == 9:
+                self._cumulative_rewards, self.before = dict.fromkeys(self.agents, 0), 9
+            if clears_sums:
+                self._cumulative_rewards[self.agents[mover]] = 0
+            won, self.before = (self.before - self.pile) // 2, self.pile
+            for player, reward in zip(self.agents, np.roll([won, -won], mover), strict=True):
+                self.rewards[player] = reward * sets_rewards
+                self._cumulative_rewards[player] += reward
+
+    return Paying()
+
+
+@pytest.mark.parametrize(("sets_rewards", "clears_sums"), [(0, 1), (1, 1), (1, 0)])
+def test_rewards_are_read_wherever_the_game_keeps_them(sets_rewards, clears_sums):
+    source = source_of(paying_each_move, sets_rewards=sets_rewards, clears_sums=clears_sums)
+    steps = play(source, [1, 1, 0, 1, 0, 0])
+    assert [float(step.reward) for step in steps] == [1, 1, 0, 1, 0, 0]
+    assert source.spec.game == "zero_sum"
+
+
+def test_a_game_with_turns_is_taken_whatever_its_metadata_says():
+    source = source_of(stones_on_host, pile=3, metadata={"is_parallelizable": True})
+    assert rewards_and_discounts(play(source, [0, 1])) == [(0, -1), (1, 0)]
 
 
 def test_a_time_limit_keeps_the_sign():
@@ -181,14 +214,15 @@ HOST = GAMES + "stones_on_host"
         (HOST, {"metadata": {"cooperative": True}}, "", "are not shared"),
         (HOST, {"stakes": [20, [1, 1]]}, "", "are not zero-sum"),
         (HOST, {"widths": {"b": 3}}, "", "unequal spaces"),
-        ("pettingzoo.classic.rps_v2:env", {}, "", "simultaneous moves"),
-        ("pettingzoo.classic.rps_v2:parallel_env", {}, "", "simultaneous moves"),
+        ("pettingzoo:classic/rps-v2", {}, "", "simultaneous moves"),
+        ("pettingzoo.classic.rps.rps:parallel_env", {}, "", "simultaneous moves"),
         (HOST, {}, "--frame_stack=2", "would mix the seats"),
         (HOST, {"pays": [1, 1]}, "--core=gru", "would mix the seats"),
         (HOST, {"pays": [1, 1]}, "--eval_opening_moves=2", "for zero-sum games"),
         (GAMES + "Stones", {"pays": [1, 0]}, "", "rewards were not zero-sum"),
         (GAMES + "Stones", {"first": 2}, "", "no index"),
         (GAMES + "Stones", {"pays": [2, -1, -1]}, "", "3 players who do not cooperate"),
+        ("pettingzoo:classic/conect_four-v3", {}, "", "conect_four"),
         ("pgx/minatar-breakout", {}, "", "--env=minatar/breakout"),
         ("pgx/conect_four", {}, "", "pgx/connect_four"),
         ("pgx/sparrow_mahjong", {}, "", "pgx/sparrow_mahjong has 3 rivals"),

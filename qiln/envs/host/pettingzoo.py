@@ -1,15 +1,17 @@
 """PettingZoo's games with turns (AEC), each as one Gymnasium environment for all its players."""
 
+import copy
 import dataclasses
 import functools
 import inspect
 import logging
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 
 from qiln.envs import codec, games
 from qiln.envs.host.gym_source import Factory, GymSource
@@ -20,6 +22,11 @@ from qiln.errors import UsageError
 from qiln.types import Game
 
 _STEPS_TO_A_REWARD = 5_000  # Of random play. Chess needs a few thousand for its first mate.
+_STEPS_TO_A_TURN = 200
+_SIMULTANEOUS = (
+    "Its players make simultaneous moves: it is a ParallelEnv, or no player sees a move before all "
+    "have made theirs. qiln trains only games in which they take turns."
+)
 
 _logger = logging.getLogger(__name__)
 
@@ -35,6 +42,8 @@ def open_game(factory: Factory, probe: Any, settings: EnvSettings) -> GymSource:
         _refuse_unfit(probe)
         stream = Turns(probe)
         with time_limit(settings.env_timeout_seconds):
+            if probe.metadata.get("is_parallelizable") and not stream.takes_turns():
+                raise UsageError(_SIMULTANEOUS)
             stream.find_kind()
     except Exception as error:
         if factory.owned:
@@ -52,7 +61,7 @@ class Turns(gymnasium.Env[Any, Any]):
     """
 
     def __init__(self, game: Any, kind: Game | None = None) -> None:
-        self._game, self.kind = game, kind
+        self._game, self.kind, self._sets_rewards = game, kind, False
         self.metadata, self.render_mode = game.metadata, getattr(game, "render_mode", None)
         self.observation_space = game.observation_space(game.possible_agents[0])
         self.action_space = game.action_space(game.possible_agents[0])
@@ -67,8 +76,9 @@ class Turns(gymnasium.Env[Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         game, mover = self._game, self._game.agent_selection
+        owed = self._owed()
         game.step(action)
-        self._rewards = rewards = dict(game.rewards)
+        self._rewards = rewards = self._paid(mover, owed)
         if self.kind and any(rewards.values()):
             self._check_rewards(self.kind)
         while self._is_out(game.agent_selection) and not all(map(self._is_out, game.agents)):
@@ -103,21 +113,62 @@ class Turns(gymnasium.Env[Any, Any]):
         self.kind = "cooperative" if is_shared else "zero_sum"
         games.refuse_many_opponents(self.kind, players)
 
+    def takes_turns(self) -> bool:
+        """Whether a player sees a move before the round is complete, whatever the metadata says."""
+        game = self._game
+        if len(game.possible_agents) == 1:
+            return True
+        for move in self._random_moves(_STEPS_TO_A_TURN):
+            mover, is_last = game.agent_selection, game.agent_selection == game.agents[-1]
+            others = [] if is_last else [player for player in game.agents if player != mover]
+            before = {player: copy.deepcopy(game.observe(player)) for player in others}
+            move()
+            for player in before.keys() & set(game.agents):
+                if not data_equivalence(before[player], game.observe(player), exact=True):
+                    return True
+        return False
+
     def _play_to_a_reward(self) -> bool:
+        for move in self._random_moves(_STEPS_TO_A_REWARD):
+            move()
+            if any(self._rewards.values()):
+                return True
+        return False
+
+    def _random_moves(self, count: int) -> Iterator[Callable[[], None]]:
+        """Yields functions that each make a random move. A game that is over starts again."""
         spec = codec.spec_from_spaces(gymnasium.spaces.Discrete(1), self.action_space)
         draws, is_over = np.random.default_rng(0), True
-        for step in range(_STEPS_TO_A_REWARD):
-            if is_over:
-                observation, info = self.reset(seed=step)
+        observation, info = None, dict[str, Any]()
+
+        def move() -> None:
+            nonlocal observation, info, is_over
             holder = observation if isinstance(observation, Mapping) else {}
             mask = holder.get(codec.MASK_KEY, info.get(codec.MASK_KEY))
             allowed = None if mask is None else codec.encode_mask(spec, mask)
             choices = codec.random_action(spec, allowed, draws.random(sum(spec.action_sizes)), np)
             observation, _, *ends, info = self.step(codec.decode_action(spec, choices))
-            if any(self._rewards.values()):
-                return True
             is_over = any(ends)
-        return False
+
+        for step in range(count):
+            if is_over:
+                observation, info = self.reset(seed=step)
+            yield move
+
+    def _owed(self) -> dict[Any, Any]:
+        """The reward that `last` would give each player: the sum since that player's last move."""
+        return dict(getattr(self._game, "_cumulative_rewards", {}))
+
+    def _paid(self, mover: Any, before: Mapping[Any, Any]) -> dict[Any, Any]:
+        """Each player's reward for a move, given what they were owed `before` it."""
+        stated, owed = dict(getattr(self._game, "rewards", {})), self._owed()
+        self._sets_rewards |= any(stated.values())
+        # A game that sets `rewards` may never clear the sums, and they are then no new payment.
+        is_settled = self._sets_rewards and all(x in (0, before.get(p)) for p, x in owed.items())
+        if any(stated.values()) or is_settled or not owed:
+            return stated
+        # The mover has collected the earlier sum, so that one starts from 0.
+        return {p: x - (0 if p == mover else before.get(p, 0)) for p, x in owed.items()}
 
     def _view(self, mover: Any) -> tuple[Any, dict[str, Any]]:
         game, player = self._game, self._game.agent_selection
@@ -139,11 +190,8 @@ class Turns(gymnasium.Env[Any, Any]):
 
 
 def _refuse_unfit(game: Any) -> None:
-    if not hasattr(game, "observe") or game.metadata.get("is_parallelizable"):
-        raise UsageError(
-            "Its players make simultaneous moves (it is a ParallelEnv, or its metadata says "
-            "is_parallelizable). qiln trains only games in which they take turns."
-        )
+    if not hasattr(game, "observe"):
+        raise UsageError(_SIMULTANEOUS)
     first, *others = game.possible_agents
     for name in ("observation_space", "action_space"):
         space_of = getattr(game, name)
