@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from qiln.envs import games
 from qiln.envs.base import DeviceEnv, HostEnvs, HostSource
 from qiln.envs.codec import describe_path, random_action
-from qiln.envs.entries import changing_entry_error
 from qiln.envs.faults import Fault, find_faults
 from qiln.envs.host.gym_source import GymSource
 from qiln.envs.host.stepper import explain
@@ -30,12 +29,6 @@ STEPS = 1_000
 REPEATED_STEPS = 50
 SLOW_STEPS_PER_SECOND = 200
 _SEED = 0
-_WRAPPER_WARNINGS = {
-    "NormalizeObservation": "Its statistics are not saved, so observations will differ in "
-    "evaluation, after a resume and for a loaded policy. Remove it: qiln normalizes by itself.",
-    "NormalizeReward": "Its statistics are not saved, so returns are not raw scores and will "
-    "differ in evaluation. Remove it: --reward_scale scales rewards for the learner alone.",
-}
 
 _logger = logging.getLogger(__name__)
 
@@ -64,16 +57,18 @@ def check_environment(
     if isinstance(source, DeviceEnv):
         steps, extremes, code = _play_on_device(source, compiler_options)
     else:
-        for wrapper in source.wrappers if isinstance(source, GymSource) else ():
-            if wrapper in _WRAPPER_WARNINGS:
-                _logger.warning("The environment uses %s. %s", wrapper, _WRAPPER_WARNINGS[wrapper])
+        if isinstance(source, GymSource) and source.normalizer_fault:
+            raise UsageError(source.normalizer_fault)
         try:
             with contextlib.closing(source.open(range(1), _SEED, "checking")) as envs:
                 steps, extremes, speed, repeats = _play_on_host(envs, source, settings)
         except RunError as error:
             raise UsageError(f"In a random play before training: {error}") from error
-        if isinstance(source, GymSource):
-            _report_unreadable(source)
+        for path in () if settings.observation_keys else source.spec.left_out:
+            _logger.warning(
+                "The %s is left out, since qiln cannot read it. If it ever changes, the run stops.",
+                describe_path("observation", path),
+            )
 
     for leaf in source.spec.observations:
         check_range(leaf, *extremes[leaf.name])
@@ -116,17 +111,6 @@ def repeats_itself(source: HostSource) -> bool:
             return _repeats(envs, opening, actions)
     except RunError as error:
         raise UsageError(f"In a random play before training: {error}") from error
-
-
-def _report_unreadable(source: GymSource) -> None:
-    for path in source.watcher.paths:
-        if path in source.watcher.changed:
-            raise changing_entry_error(path, [leaf.path for leaf in source.spec.observations])
-    for path in source.watcher.paths:
-        _logger.warning(
-            "The %s is left out: qiln cannot read it, and it never changed in a random play.",
-            describe_path("observation", path),
-        )
 
 
 def _play_on_device(

@@ -49,7 +49,7 @@ def unreadable(space: Any) -> tuple[Path, ...]:
 
 def changing_entry_error(path: Path, readable: Sequence[Path]) -> UsageError:
     return UsageError(
-        f"qiln cannot read the {describe_path('observation', path)}, and it changed in a random "
-        "play, so the task may depend on it. Turn it into numbers in a wrapper, or train without "
+        f"qiln cannot read the {describe_path('observation', path)}, and it has changed, so the "
+        "task may depend on it. Turn it into numbers in a wrapper, or start a run without "
         f"it: --observation_keys={','.join(map(key_of, readable))}"
     )

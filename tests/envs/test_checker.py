@@ -76,7 +76,6 @@ def test_a_mask_of_the_wrong_length_is_named(source):
         (lambda: Faulty("unseeded"), "ignores its seed"),
         (lambda: Faulty("just_outside"), "held 101"),
         (lambda: Faulty("slow"), "--num_envs and --num_workers"),
-        (lambda: gymnasium.wrappers.NormalizeObservation(Counter()), "differ in evaluation"),
     ],
 )
 def test_doubts_get_a_warning(make, warning, caplog):

@@ -9,8 +9,9 @@ import qiln
 from qiln.envs.checker import check_environment
 from qiln.envs.settings import EnvSettings
 from qiln.envs.sources import open_source
-from qiln.errors import UsageError
+from qiln.errors import RunError, UsageError
 from qiln.types import Spec
+from tests.support.host_envs import advance, opened
 from tests.support.runs import train
 
 
@@ -54,6 +55,27 @@ def test_constant_text_is_left_out_and_changing_text_is_refused(env, caplog):
     assert Spec.from_json(spec.to_json()) == spec
     with pytest.raises(UsageError, match=r"'mission'.*--observation_keys=goal\.x,goal\.y,room$"):
         checked(env, missions=("fetch", "drop"))
+
+
+class LateErrand(Errand):
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        self.mission = "drop" if self.steps > 2_000 else "fetch"
+        return super().step(action)
+
+
+@pytest.mark.parametrize("purpose", ["training", "evaluation"])
+@pytest.mark.parametrize(
+    "env", [LateErrand, lambda: gymnasium.vector.SyncVectorEnv([LateErrand] * 2)]
+)
+def test_text_that_changes_after_the_random_play_is_named(env, purpose):
+    with opened(env, purpose=purpose) as envs:
+        envs.reset()
+        advance(envs, np.zeros((1_999, 2)))
+        with pytest.raises(RunError, match=r"observation\['mission'\], and it has changed"):
+            advance(envs, np.zeros((1, 2)))
 
 
 @pytest.mark.parametrize(

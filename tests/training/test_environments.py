@@ -14,7 +14,7 @@ import pytest
 from gymnasium import spaces
 
 import qiln
-from tests.support.host_envs import Counter, Faulty, wrapped_masked
+from tests.support.host_envs import Faulty, wrapped_masked
 from tests.support.runs import ROOT, command, reproducible_lines, tiny, train, train_command
 from tests.support.training import child_processes
 from tests.support.user_envs import Bandit, Drawn, Steady, signed_bandit
@@ -161,15 +161,8 @@ def test_an_environment_registered_in_a_script_trains_in_workers(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("env", "warning"),
-    [
-        (lambda: Faulty("global_generator"), "np.random.*will not repeat"),
-        (lambda: gymnasium.wrappers.NormalizeObservation(Counter()), "will differ in evaluation"),
-    ],
-)
-def test_a_doubtful_environment_trains_after_a_warning(env, warning, tmp_path, caplog):
-    early = []
+def test_a_doubtful_environment_trains_after_a_warning(tmp_path, caplog):
+    early, env, warning = [], lambda: Faulty("global_generator"), "np.random.*will not repeat"
     result = train(tmp_path, lambda line: early.append(caplog.text), env=env)
     assert re.search(warning, early[0]) and result.metrics[-1]["step"] == 400
 

@@ -5,11 +5,12 @@ import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
 from gymnasium.vector import VectorEnv
+from gymnasium.vector.utils import iterate
 
 from qiln.envs import codec, entries
 from qiln.envs.base import HostEnvs, HostSource, Purpose
@@ -19,7 +20,7 @@ from qiln.envs.host.streams import Streams, reset_seed
 from qiln.envs.host.vector import VectorStepper, check_autoreset_mode, has_mask_method
 from qiln.envs.host.watchdog import time_limit
 from qiln.envs.host.watcher import Watcher
-from qiln.envs.host.wrappers import declared_time_limit
+from qiln.envs.host.wrappers import declared_time_limit, normalizer_fault
 from qiln.envs.playback import Playback
 from qiln.envs.settings import EnvSettings
 from qiln.errors import QilnError, UsageError
@@ -34,16 +35,14 @@ class Factory:
     function: Callable[..., Any]
     kwargs: dict[str, Any]
     owned: bool = True  # False if `function` returns an object that the user built.
-    wrap: Callable[[Any], Any] | None = None
 
     def __call__(self) -> Any:
         try:
             # Each instance gets its own copy, since a constructor may change what it is given.
-            env = self.function(**copy.deepcopy(self.kwargs))
+            return self.function(**copy.deepcopy(self.kwargs))
         except Exception as error:
             given = f" Its keyword arguments were {self.kwargs}." if self.kwargs else ""
             raise UsageError(f"Cannot build {self.name}: {explain(error)}{given}") from error
-        return self.wrap(env) if self.wrap else env
 
     def offer(self, name: str, value: object) -> "Factory":
         """Adds a keyword argument, if the function names it."""
@@ -61,7 +60,6 @@ class GymSource(HostSource):
     ) -> None:
         self.suite = "gymnasium"
         self.is_vector, self.is_ready_made = isinstance(probe, VectorEnv), not factory.owned
-        self.wrappers = _wrapper_names(probe)
         self.playback = Playback.of(probe)
         self._factory, self._settings = factory, settings
         self._restart_steps, self._repeatable = 0, True
@@ -71,7 +69,10 @@ class GymSource(HostSource):
                 self.spec_before_reset = dataclasses.replace(
                     _read_spaces(probe, settings), game=game
                 )
-                self.spec = dataclasses.replace(_read_spec_after_reset(probe, settings), game=game)
+                first, info = split_reset(probe.reset(seed=reset_seed(0, "checking", 0, 0)))
+                self.spec = dataclasses.replace(_spec_after_reset(probe, info, settings), game=game)
+                self.normalizer_fault = normalizer_fault(probe)
+                self.watcher = _watcher(probe, self.spec, first, settings)
                 self.time_limit = declared_time_limit(probe)
         except QilnError as error:
             raise UsageError(f"{factory.name}: {error}") from error
@@ -79,8 +80,6 @@ class GymSource(HostSource):
             raise UsageError(f"{factory.name} failed at its start: {explain(error)}") from error
         finally:
             lease.close()
-        # What the user left out needs no watching.
-        self.watcher = Watcher(() if settings.observation_keys else self.spec.left_out)
 
     def with_restarts(self, restart_steps: int) -> HostSource:
         source = copy.copy(self)
@@ -97,9 +96,9 @@ class GymSource(HostSource):
         settings = self._settings
         factory = self._factory.offer("render_mode", "rgb_array") if render else self._factory
         checking = purpose == "checking"
-        if checking and self.watcher.paths:
-            factory = dataclasses.replace(factory, wrap=self.watcher.wrap)
-        build = functools.partial(_build_serial, factory, self.spec, settings.log_info, checking)
+        build = functools.partial(
+            _build_serial, factory, self.spec, settings.log_info, checking, self.watcher
+        )
         workers = min(settings.num_workers, len(indices))
         if workers and factory.owned and not (checking or self.is_vector):
             from qiln.envs.host.workers import WorkerStepper
@@ -131,14 +130,21 @@ class GymSource(HostSource):
                 f"{factory.name} holds {count} environments, but {purpose} needs {size}. Pass "
                 f"--num_envs={count}, or a factory that takes `num_envs`."
             )
-        return VectorStepper(lease, self.spec, size, self._settings.log_info, purpose == "checking")
+        return VectorStepper(
+            lease, self.spec, size, self._settings.log_info, purpose == "checking", self.watcher
+        )
 
 
 def _build_serial(
-    factory: Factory, spec: Spec, log_info: tuple[str, ...], precise: bool, indices: range
+    factory: Factory,
+    spec: Spec,
+    log_info: tuple[str, ...],
+    precise: bool,
+    watcher: Watcher | None,
+    indices: range,
 ) -> Stepper:
     lease = Lease(factory, len(indices), factory.owned)
-    return SerialStepper(lease, spec, indices, log_info, precise)
+    return SerialStepper(lease, spec, indices, log_info, precise, watcher)
 
 
 def _read_spaces(env: Any, settings: EnvSettings) -> Spec:
@@ -152,9 +158,15 @@ def _read_spaces(env: Any, settings: EnvSettings) -> Spec:
     return codec.spec_from_spaces(*spaces, channels=settings.channels, left_out=left_out)
 
 
-def _read_spec_after_reset(env: Any, settings: EnvSettings) -> Spec:
+def _watcher(env: Any, spec: Spec, first: Any, settings: EnvSettings) -> Watcher | None:
+    if settings.observation_keys or not spec.left_out:  # What the user left out may change.
+        return None
+    is_batch = isinstance(env, VectorEnv)
+    return Watcher(spec, next(iterate(env.observation_space, first)) if is_batch else first)
+
+
+def _spec_after_reset(env: Any, info: Mapping[str, Any], settings: EnvSettings) -> Spec:
     """Some environments learn their spaces only in their first reset, which also shows the mask."""
-    _, info = split_reset(env.reset(seed=reset_seed(0, "checking", 0, 0)))
     spec = _read_spaces(env, settings)
     if spec.mask_source:
         return spec
@@ -164,10 +176,3 @@ def _read_spec_after_reset(env: Any, settings: EnvSettings) -> Spec:
     if env.has_wrapper_attr(MASK_METHOD) if single else has_mask_method(env):
         return dataclasses.replace(spec, mask_source="method")
     return spec
-
-
-def _wrapper_names(env: Any) -> tuple[str, ...]:
-    if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
-        return (type(env).__name__, *_wrapper_names(env.env))
-    inner = getattr(env, "envs", None) if isinstance(env, gymnasium.vector.SyncVectorEnv) else None
-    return _wrapper_names(inner[0]) if inner else ()

@@ -22,6 +22,8 @@ from qiln.envs.host.stepper import (
     split_reset,
     with_float64,
 )
+from qiln.envs.host.watcher import Watcher
+from qiln.envs.host.wrappers import TaskRewards
 from qiln.errors import UsageError
 from qiln.types import Spec, TimeStep
 
@@ -75,10 +77,17 @@ class SerialStepper(Stepper):
     """
 
     def __init__(
-        self, lease: Lease, spec: Spec, indices: range, log_info: tuple[str, ...], precise: bool
+        self,
+        lease: Lease,
+        spec: Spec,
+        indices: range,
+        log_info: tuple[str, ...],
+        precise: bool,
+        watcher: Watcher | None,
     ) -> None:
         self._lease, self._spec, self._indices = lease, spec, indices
         self._log_info, self._declared_spec = log_info, spec
+        self._watcher, self._task_rewards = watcher, list(map(TaskRewards.of, lease.envs))
         if precise:
             self._spec = spec = with_float64(spec)
         self._layout = [(x.name, (len(indices), *x.shape), x.dtype) for x in spec.observations]
@@ -113,6 +122,8 @@ class SerialStepper(Stepper):
                     observation, reward, terminated, truncated, info = env.step(
                         codec.decode_action(spec, choices) if start is None else choices[0] + start
                     )
+                    if task_rewards := self._task_rewards[row]:
+                        reward = task_rewards.behind(_as_reward(reward))
                     rewards[row] = reward if type(reward) is float else _as_reward(reward)
                     if terminated or truncated:
                         lasts[row], discounts[row] = True, not terminated
@@ -164,6 +175,8 @@ class SerialStepper(Stepper):
     def _encode(self, observation: Any) -> dict[str, Any]:
         if self._plain_shape is None:
             codec.refuse_undeclared_mask(self._spec, observation)
+        if self._watcher:
+            self._watcher.see(observation)
         return codec.encode_observation(self._spec, observation)
 
     def _check_spaces(self, row: int, only_if_replaced: bool = False) -> None:

@@ -22,6 +22,8 @@ from qiln.envs.host.stepper import (
     split_reset,
     with_float64,
 )
+from qiln.envs.host.watcher import Watcher
+from qiln.envs.host.wrappers import TaskRewards
 from qiln.errors import UsageError
 from qiln.types import Spec, TimeStep
 
@@ -64,11 +66,18 @@ class VectorStepper(Stepper):
     reseed_after = None
 
     def __init__(
-        self, lease: Lease, spec: Spec, size: int, log_info: tuple[str, ...], precise: bool
+        self,
+        lease: Lease,
+        spec: Spec,
+        size: int,
+        log_info: tuple[str, ...],
+        precise: bool,
+        watcher: Watcher | None,
     ) -> None:
         self._lease, self._spec, self._size, self._log_info = lease, spec, size, log_info
         self._encoded_spec = with_float64(spec) if precise else spec
         self._env = lease.envs[0]
+        self._watcher, self._task_rewards = watcher, TaskRewards.of(self._env)
         self._actions = np.zeros((self._env.num_envs, len(spec.action_sizes)), np.int32)
         self._last = np.ones(self._env.num_envs, bool)
         self._seed: int | None = None
@@ -100,6 +109,8 @@ class VectorStepper(Stepper):
             empty: Any = create_empty_array(space, count)
             batch = concatenate(space, actions, empty)
             observation, reward, terminated, truncated, info = env.step(batch)
+            if self._task_rewards:
+                reward = self._task_rewards.behind(reward)
             first = self._last
         else:
             observation, info = split_reset(env.reset(seed=self._seed))
@@ -113,6 +124,9 @@ class VectorStepper(Stepper):
         self._rounds += 1
 
         rows = list(iterate(env.observation_space, observation))
+        if self._watcher:
+            for row in rows:
+                self._watcher.see(row)
         encoded = [codec.encode_observation(self._encoded_spec, row) for row in rows]
         masks = infos = None
         if spec.mask_source:
