@@ -3,9 +3,9 @@
 import dataclasses
 import itertools
 import json
-import signal
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qiln.cli.options import (
@@ -17,18 +17,24 @@ from qiln.cli.options import (
     read_overrides,
 )
 from qiln.configs.schema import flags_of, known_flags
+from qiln.console import say
 from qiln.envs.settings import EnvSettings
-from qiln.errors import UsageError
+from qiln.errors import QilnError, RunError, Stopped, UsageError
 from qiln.files import absolute_path
 from qiln.imports import fixed_working_directory, import_extra, import_object
+from qiln.processes.signals import StopSignals
 from qiln.settings import NOT_NEGATIVE, between, setting
 
 if TYPE_CHECKING:
+    from qiln.data.logs import Episode
     from qiln.envs.base import DeviceEnv, HostSource
-    from qiln.inference.recording import Player
+    from qiln.inference.recording import Cap, Player
+
+    _Setup = tuple[DeviceEnv | HostSource, Player, Cap]
 
 # The flags of `qiln train` that a recording may set.
-_OVERRIDES = ("env", "env_kwargs", "eval_epsilon")
+_TASK = ("env", "env_kwargs", "eval_env_kwargs")
+_OVERRIDES = (*_TASK, "eval_epsilon", "eval_max_steps")
 _MOST_STEPS = 2**40
 
 
@@ -55,7 +61,8 @@ def describe() -> str:
         "       qiln record --env=ID --policy=module:function --steps=N --out=DIR\n\n"
         "Plays a policy, and writes its steps as a Minari dataset for `qiln train --data`.\n\n"
         f"Flags:\n{describe_flags(flags_of(Options))}\n\n"
-        f"With --run_dir, these flags have the run's values unless you give them:\n{overrides}"
+        "With --run_dir, these flags have the run's values unless you give them, except that\n"
+        f"--eval_env_kwargs applies only if you give it:\n{overrides}"
     )
 
 
@@ -73,71 +80,88 @@ def run(arguments: Sequence[str]) -> None:
     if not (options.steps or options.episodes):
         raise UsageError("Say how much to record, with --steps or --episodes.")
     import_extra("minari", "data")
-    from qiln.data.minari_files import refuse_occupied, write_dataset
+    from qiln.data.minari_files import refuse_occupied
     from qiln.envs.games import refuse_logs
+
+    refuse_occupied(out := absolute_path(options.out))
+    source, player, cap = (_of_run if options.run_dir else _of_controller)(options, given)
+    refuse_logs(source.spec, "qiln record")
+    if (options.steps or source.time_limit) and "eval_max_steps" not in given:
+        cap = cap._replace(steps=_MOST_STEPS)  # The recording ends without one.
+    _record(options, out, source, player, cap)
+
+
+def _record(
+    options: Options, out: Path, source: "DeviceEnv | HostSource", player: "Player", cap: "Cap"
+) -> None:
+    """Writes the episodes that were played, also if a fault or a signal ends the play early."""
+    from qiln.data.minari_files import write_dataset
     from qiln.inference.recording import play_episodes
     from qiln.training.progress_bar import ProgressBar
 
-    refuse_occupied(out := absolute_path(options.out))
-    source, player = (_of_run if options.run_dir else _of_controller)(options, given)
-    refuse_logs(source.spec, "qiln record")
-    counts, returns = itertools.count(1), list[float]()
-    progress, total = ProgressBar(options.steps, 0, quiet=not options.steps), 0
+    counts, returns, lengths = itertools.count(1), list[float](), list[int]()
+    progress, signals = ProgressBar(options.steps, 0, quiet=not options.steps), StopSignals()
+    interruption: QilnError | Stopped | None = None
 
     def on_step() -> None:
-        nonlocal total
-        if (total := next(counts)) % 1_000 == 0:
-            progress.update(total, None)
+        if signals.received:
+            raise Stopped(signals.received)
+        if (count := next(counts)) % 1_000 == 0:
+            progress.update(count, None)
 
-    def note(episode: Any) -> Any:
-        returns.append(float(episode.timesteps.reward.sum(dtype=float)))
-        return episode
+    def episodes() -> Iterator["Episode"]:
+        nonlocal interruption
+        try:
+            for episode in itertools.islice(played, options.episodes or None):
+                returns.append(float(episode.timesteps.reward.sum(dtype=float)))
+                lengths.append(len(episode.actions) - 1)
+                yield episode
+        except (QilnError, Stopped) as error:
+            interruption = error
+            if not returns:
+                raise
 
-    played = play_episodes(source, player, options.seed, options.steps or _MOST_STEPS, on_step)
-    with closing(progress), closing(played), _unwinding_on_sigterm():
-        episodes = map(note, itertools.islice(played, options.episodes or None))
-        write_dataset(out, source.spec, source.suite, episodes)
+    played = play_episodes(source, player, options.seed, options.steps or _MOST_STEPS, cap, on_step)
+    with closing(progress), closing(played), signals, suppress(Stopped):
+        write_dataset(out, source.spec, source.suite, episodes())
+    kept = f"{options.out} holds {len(returns):,} episodes, with {sum(lengths):,} steps."
+    if isinstance(interruption, Stopped):
+        say(kept if returns else "No episode had ended, so nothing was written.")
+        raise SystemExit(128 + interruption.signal)
+    if interruption:
+        raise RunError(f"{interruption}\n{kept}") from interruption
+    if capped := lengths.count(cap.steps):
+        say(f"{capped} of {len(lengths)} episodes were capped at --eval_max_steps={cap.steps}.")
     mean = sum(returns) / len(returns)
-    print(json.dumps({"steps": total, "episodes": len(returns), "mean_return": mean}))
+    print(json.dumps({"steps": sum(lengths), "episodes": len(returns), "mean_return": mean}))
 
 
-def _of_run(options: Options, given: dict[str, Any]) -> tuple["DeviceEnv | HostSource", "Player"]:
-    from qiln.inference.evaluation import Evaluator, open_for_evaluation
+def _of_run(options: Options, given: dict[str, Any]) -> "_Setup":
+    from qiln.inference.evaluation import Evaluator, open_for_evaluation, usual_cap
     from qiln.inference.loading import StoredPolicy
-    from qiln.inference.recording import PolicyPlayer
+    from qiln.inference.recording import Cap, PolicyPlayer
 
+    # The scenarios that a run holds out for evaluation must not leak into data for training.
     stored = StoredPolicy.for_play(
-        options.run_dir, options.checkpoint, options.allow_imports, given
+        options.run_dir, options.checkpoint, options.allow_imports, {"eval_env_kwargs": {}} | given
     )
-    settings = stored.resolved.settings
-    source = open_for_evaluation(settings, stored.q.spec)
-    return source, PolicyPlayer(Evaluator(stored.q, settings, source), stored.variables)
+    settings, spec = stored.resolved.settings, stored.q.spec
+    source, firm_steps = open_for_evaluation(settings, spec), settings.evaluation.eval_max_steps
+    is_endless = spec.is_endless and given.keys().isdisjoint(_TASK)
+    cap = Cap(firm_steps or usual_cap(source, spec, is_endless), bool(firm_steps or is_endless))
+    return source, PolicyPlayer(Evaluator(stored.q, settings, source), stored.variables), cap
 
 
-def _of_controller(
-    options: Options, given: dict[str, Any]
-) -> tuple["DeviceEnv | HostSource", "Player"]:
+def _of_controller(options: Options, given: dict[str, Any]) -> "_Setup":
     from qiln.envs.sources import open_source
-    from qiln.inference.recording import Controller
+    from qiln.inference.evaluation import usual_cap
+    from qiln.inference.recording import Cap, Controller
 
     if ":" not in options.policy:
         raise UsageError("--policy takes your own function, written as module:name.")
     function = import_object(options.policy)
-    settings = EnvSettings(given.get("env", ""), given.get("env_kwargs", {}), num_envs=1)
-    source, epsilon = open_source(settings), given.get("eval_epsilon", 0.0)
-    flag = f"--policy={options.policy}"
-    return source, Controller(function, flag, source.spec, epsilon, options.seed)
-
-
-@contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """Lets the unfinished dataset be removed."""
-
-    def leave(number: int, _: object) -> None:
-        raise SystemExit(128 + number)
-
-    previous = signal.signal(signal.SIGTERM, leave)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    settings = EnvSettings(**{name: given[name] for name in _TASK if name in given}, num_envs=1)
+    source, epsilon = open_source(settings, evaluation=True), given.get("eval_epsilon", 0.0)
+    flag, firm_steps = f"--policy={options.policy}", given.get("eval_max_steps")
+    cap = Cap(firm_steps or usual_cap(source, source.spec, is_endless=False), bool(firm_steps))
+    return source, Controller(function, flag, source.spec, epsilon, options.seed), cap

@@ -35,7 +35,7 @@ from qiln.types import Array, Spec, TimeStep
 
 _logger = logging.getLogger(__name__)
 
-USUAL_CAP, _ENDLESS_CAP = 10_000, 1_000  # In steps. See `--eval_max_steps`.
+_LEAST_CAP, _ENDLESS_CAP = 10_000, 1_000  # In steps. See `--eval_max_steps`.
 
 
 class Episodes(NamedTuple):
@@ -132,15 +132,13 @@ class Evaluator:
     def _is_endless(self) -> bool:
         if not (self.q.spec.is_endless and may_be_endless(self.source)):
             return False
-        return not (self.is_other_task and random_episode_steps(self.source, USUAL_CAP))
+        return not (self.is_other_task and random_episode_steps(self.source, _LEAST_CAP))
 
     @property
     def _cap(self) -> int:
         """The steps after which an episode is cut off, unless `play` finds that it would end."""
-        if self._settings.eval_max_steps:
-            return self._settings.eval_max_steps
-        known = self.source.time_limit or 0, self.q.spec.long_episode_steps
-        return _ENDLESS_CAP if self._is_endless else max(USUAL_CAP, *known)
+        given = self._settings.eval_max_steps
+        return given or usual_cap(self.source, self.q.spec, self._is_endless)
 
     def compile_ahead(self, variables: Variables) -> None:
         """Starts to compile what `play` needs for weights of these shapes."""
@@ -311,6 +309,12 @@ class Evaluator:
         progress = _Progress.start(env.spec, timestep, wanted, jnp)
         start = step, states, timestep, self._actor.initial_state(count), progress
         return _Progress(*jax.lax.while_loop(unfinished, advance, start)[-1])
+
+
+def usual_cap(source: DeviceEnv | HostSource, trained: Spec, is_endless: bool) -> int:
+    """The steps that `--eval_max_steps=auto` allows, which no known time limit exceeds."""
+    known = source.time_limit or 0, trained.long_episode_steps
+    return _ENDLESS_CAP if is_endless else max(_LEAST_CAP, *known)
 
 
 def split_in_waves(wanted: NDArray[np.bool_], most: int) -> list[tuple[range, NDArray[np.bool_]]]:

@@ -2,8 +2,9 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Generator, Iterator
-from typing import Any, Protocol
+import itertools
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -13,14 +14,16 @@ from qiln.data.logs import Episode
 from qiln.engine.actor import Actor
 from qiln.engine.q_function import Variables
 from qiln.envs import codec
-from qiln.envs.base import DeviceEnv, HostSource
+from qiln.envs.base import DeviceEnv, HostEnvs, HostSource
+from qiln.envs.endings import LONGEST_EPISODE
 from qiln.envs.faults import Fault, find_faults
 from qiln.envs.host.stepper import explain
-from qiln.errors import RunError, UsageError
+from qiln.errors import QilnError, RunError, Stopped, UsageError
 from qiln.inference.evaluation import Evaluator, episode_keys
-from qiln.types import Spec, TimeStep
+from qiln.types import Array, PyTree, Spec, TimeStep
 
 _STREAM = 100_000  # Evaluation uses the streams below, so it starts from none of these states.
+_WORTH_KEEPING = 100  # Steps of an unfinished episode. A task that never ends has no other kind.
 
 
 class Player(Protocol):
@@ -100,58 +103,96 @@ class Controller:
         return action
 
 
+class Cap(NamedTuple):
+    """The steps after which an episode is cut off.
+
+    A cap that is not firm is for episodes that never end. As in evaluation, the first one to reach
+    it is played much further, in case the environment has a time limit that it does not declare.
+    """
+
+    steps: int
+    is_firm: bool
+
+
 def play_episodes(
     source: DeviceEnv | HostSource,
     player: Player,
     seed: int,
     steps: int,
+    cap: Cap,
     on_step: Callable[[], None],
 ) -> Generator[Episode, None, None]:
-    """Plays exactly `steps` steps, so the last episode may be cut off."""
-    with _stepper(source, seed) as advance:
-        rows, action, count = list[Episode](), None, 0
-        while steps:
-            place = np.array([seed, count % 2**32, _STREAM], np.uint32)
-            timestep = advance(action, place)._replace(info=None)
-            if (code := find_faults(source.spec, timestep, np)[0]) and Fault(code).is_fatal:
-                raise RunError(f"While recording, {Fault(code).cause}. {Fault(code).advice}")
-            if rows:
-                steps -= 1
-                on_step()
-            action, count = player(timestep, place), count + 1
-            rows.append(Episode(timestep, action))
-            if timestep.last[0] or not steps:
-                yield jax.tree.map(lambda *arrays: np.concatenate(arrays), *rows)
-                rows = []
+    """Plays at most `steps` steps, so the last episode may be cut off.
+
+    If `on_step` or the environment raises in a long first episode, that one is yielded first.
+    """
+    rows, count, is_first = list[Episode](), 0, True
+    longest = cap.steps if cap.is_firm else max(cap.steps, LONGEST_EPISODE)
+    with contextlib.closing(_OneEnvironment(source, seed)) as env:
+        try:
+            while steps:
+                place = np.array([seed, count % 2**32, _STREAM], np.uint32)
+                timestep = env.advance(rows[-1].actions if rows else None, place)
+                if (code := find_faults(source.spec, timestep, np)[0]) and Fault(code).is_fatal:
+                    raise RunError(f"While recording, {Fault(code).cause}. {Fault(code).advice}")
+                if rows:
+                    steps -= 1
+                    on_step()
+                action, count = player(timestep, place), count + 1
+                rows.append(Episode(timestep, action))
+                if len(rows) > longest and not timestep.last[0]:
+                    rows, longest = rows[: cap.steps + 1], cap.steps
+                    env.abandon_episode()
+                elif steps and not timestep.last[0]:
+                    continue
+                episode, rows, is_first = _joined(rows), [], False
+                yield episode
+        except (QilnError, Stopped):
+            if is_first and len(rows) > _WORTH_KEEPING:
+                yield _joined(rows)
+            raise
 
 
-@contextlib.contextmanager
-def _stepper(source: DeviceEnv | HostSource, seed: int) -> Iterator[Callable[..., TimeStep]]:
-    """Yields a function that takes an action, or None at the start, and returns a step."""
-    if isinstance(source, DeviceEnv):
-        state = None
+def _joined(rows: list[Episode]) -> Episode:
+    episode: Episode = jax.tree.map(lambda *arrays: np.concatenate(arrays), *rows)
+    return episode
 
-        @jax.jit
-        def step(state: Any, action: Any, place: Any) -> Any:
-            key = episode_keys(place, 1).items[0]
-            state, timestep = (
-                source.reset(key) if state is None else source.step(state, action[0], key)
-            )
-            return state, jax.tree.map(lambda x: x[None], timestep)
 
-        def on_device(action: Any, place: Any) -> Any:
-            nonlocal state
-            state, timestep = step(state, action, place)
-            return jax.tree.map(np.asarray, timestep)
+class _OneEnvironment:
+    """Steps one environment, on the device or on the host."""
 
-        yield on_device
-        return
+    def __init__(self, source: DeviceEnv | HostSource, seed: int) -> None:
+        self._source, self._seed, self._streams = source, seed, itertools.count(_STREAM)
+        self._state: PyTree = None
+        self._envs: HostEnvs | None = None
+        self._step_on_device = jax.jit(self._traced_step)
 
-    def on_host(action: Any, _: Any) -> TimeStep:
+    def advance(self, action: np.ndarray | None, place: np.ndarray) -> TimeStep:
+        """Takes a step `[1, ...]`. There is no action before an episode's first."""
         if action is None:
-            return envs.reset()
-        envs.send(action)
-        return envs.receive()
+            action = np.zeros((1, len(self._source.spec.action_sizes)), np.int32)
+        if isinstance(self._source, DeviceEnv):
+            self._state, timestep = self._step_on_device(self._state, action, place)
+            timestep = jax.tree.map(np.asarray, timestep)
+        elif self._envs:
+            self._envs.send(action)
+            timestep = self._envs.receive()
+        else:
+            stream = next(self._streams)
+            self._envs = self._source.open(range(stream, stream + 1), self._seed, "evaluation")
+            timestep = self._envs.reset()
+        return TimeStep(*timestep)._replace(info=None)
 
-    with contextlib.closing(source.open(range(_STREAM, _STREAM + 1), seed, "evaluation")) as envs:
-        yield on_host
+    def abandon_episode(self) -> None:
+        self.close()
+        self._state = self._envs = None
+
+    def close(self) -> None:
+        if self._envs:
+            self._envs.close()
+
+    def _traced_step(self, state: PyTree, action: Array, place: Array) -> tuple[PyTree, TimeStep]:
+        env, key = self._source, episode_keys(place, 1).items[0]
+        assert isinstance(env, DeviceEnv)
+        state, timestep = env.reset(key) if state is None else env.step(state, action[0], key)
+        return state, jax.tree.map(lambda x: x[None], timestep)

@@ -13,10 +13,10 @@ import qiln
 from qiln.envs.settings import EnvSettings
 from qiln.envs.sources import open_source
 from tests.support.logs import read
-from tests.support.runs import command
+from tests.support.runs import command, train
 from tests.support.training import wait_until
 
-HERE = "tests.cli.test_record:"
+HERE, DRIFT = "tests.cli.test_record:", "tests.support.endless_envs:Drift"
 
 
 class Gallery(gymnasium.Env):
@@ -113,6 +113,48 @@ def test_a_failure_leaves_nothing(env, message, tmp_path):
     assert outcome.status == 1 and message in outcome.stderr and not list(tmp_path.iterdir())
 
 
+def test_finished_episodes_outlast_a_failure(tmp_path):
+    flags = f"--policy={HERE}push", "--episodes=100", "--env=tests.support.host_envs:Faulty"
+    outcome = record(tmp_path / "log", *flags, '--env_kwargs={"fault": "raise", "after": 292}')
+    assert outcome.status == 1 and "gearbox" in outcome.stderr
+    assert "holds 97 episodes, with 291 steps" in outcome.stderr
+    assert len(read(tmp_path / "log").returns()) == 97
+
+
+def interrupts(observation):
+    if observation[0] == 150:
+        signal.raise_signal(signal.SIGINT)
+    return 0
+
+
+def test_a_long_first_episode_outlasts_a_signal(tmp_path):
+    with pytest.raises(SystemExit, match="130"):
+        record(tmp_path / "log", f"--env={DRIFT}", f"--policy={HERE}interrupts", "--steps=999")
+    assert read(tmp_path / "log").returns().tolist() == [-2 * 150]
+
+
+@pytest.mark.parametrize("env", [DRIFT, DRIFT + "OnDevice"])
+@pytest.mark.parametrize(("limit", "length"), [(-1, 20), (50, 50)])
+def test_only_episodes_that_never_end_are_capped(env, limit, length, tmp_path, monkeypatch):
+    monkeypatch.setattr("qiln.inference.evaluation._LEAST_CAP", 20)
+    monkeypatch.setattr("qiln.inference.recording.LONGEST_EPISODE", 60)
+    flags = f"--env={env}", f'--env_kwargs={{"limit": {limit}}}', f"--policy={HERE}push"
+    outcome = record(tmp_path / "log", *flags, "--episodes=3")
+    assert ("3 of 3 episodes were capped" in outcome.stderr) == (limit < 0)
+    logs = read(tmp_path / "log")
+    steps, walk = logs.observation["observation"][logs.last].T
+    assert steps.tolist() == [length] * 3 and len(set(walk)) == 3 and not logs.terminated.any()
+
+
+@pytest.mark.usefixtures("shared_programs")
+def test_a_run_is_recorded_on_its_training_environment_unless_told_otherwise(tmp_path):
+    steady = "tests.support.user_envs:Steady"
+    train(tmp_path / "run", env=steady, env_kwargs={"pay": 2}, eval_env_kwargs={"pay": 3})
+    for name, flags, expected in ("a", [], 10), ("b", ['--eval_env_kwargs={"pay": 3}'], 15):
+        outcome = record(tmp_path / name, f"--run_dir={tmp_path / 'run'}", "--episodes=1", *flags)
+        assert json.loads(outcome.stdout)["mean_return"] == expected
+
+
 def test_nothing_is_overwritten(tmp_path):
     (tmp_path / "notes.txt").touch()
     outcome = record(tmp_path, "--env=CartPole-v1", f"--policy={HERE}push", "--steps=8")
@@ -140,8 +182,12 @@ def test_a_kill_leaves_no_half_dataset(number, launch, tmp_path):
     wait_until(lambda: any(x.stat().st_size > 10**5 for x in tmp_path.rglob("*.hdf5")), process)
     process.send_signal(number)
     process.wait()
-    drafts = list(tmp_path.iterdir())
-    assert len(drafts) == (number == signal.SIGKILL) and not (tmp_path / "log").exists()
-    for draft in drafts:
+    (folder,) = tmp_path.iterdir()
+    if number == signal.SIGTERM:
+        assert process.returncode == 128 + number and folder.name == "log"
+        logs = read(folder)
+        assert logs.terminated.sum() == len(logs.returns()) > 0
+    else:
+        assert folder.name != "log"
         with pytest.raises(qiln.UsageError):
-            read(draft)
+            read(folder)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ from qiln.envs.codec import spec_from_spaces
 from qiln.errors import RunError, UsageError
 from qiln.inference.evaluation import refuse_other_spaces
 from tests.support import device_envs
+from tests.support.endless_envs import Drift, DriftOnDevice, Lock
 from tests.support.fixed_policies import fixed
 from tests.support.host_envs import wrapped_masked
 from tests.support.user_envs import Steady
@@ -45,6 +48,35 @@ def test_an_endless_episode_is_capped_and_marked(env):
 
 def test_a_finite_cap_applies_by_default():
     assert fixed(EndlessOnDevice, eval_episodes=1).play().returns.tolist() == [10_000]
+
+
+class LimitedOnDevice(DriftOnDevice):
+    max_steps = 250_000
+
+
+def test_a_declared_time_limit_holds():
+    assert fixed(LimitedOnDevice, eval_episodes=1).play().lengths.tolist() == [250_000]
+
+
+@pytest.mark.parametrize("env", [Drift, DriftOnDevice])
+@pytest.mark.parametrize(("limit", "length"), [(70, 70), (-1, 20)])
+def test_a_limit_that_only_a_good_policy_reaches_holds_too(env, limit, length, monkeypatch):
+    monkeypatch.setattr("qiln.inference.evaluation._LEAST_CAP", 20)
+    monkeypatch.setattr("qiln.inference.evaluation.LONGEST_EPISODE", 100)
+    made = fixed(env, [0, 1], env_kwargs={"limit": limit, "falls": True}, eval_episodes=6)
+    episodes = made.play()
+    assert episodes.lengths.tolist() == [length] * 6 and episodes.running.all() == (limit < 0)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "length", "by_step"), [([1, 0], 1_000, -2), ([0, 1], 40, None)]
+)
+def test_the_reward_a_step_is_given_only_if_no_episode_ends(outputs, length, by_step):
+    made = fixed(Lock, outputs, eval_episodes=1)
+    q = made.evaluator.q
+    made.evaluator.q = dataclasses.replace(q, spec=dataclasses.replace(q.spec, is_endless=True))
+    scores = made.play().summarize()
+    assert (scores["eval/return"], scores.get("eval/reward_per_step")) == (-2 * length, by_step)
 
 
 @pytest.mark.parametrize("env", [Steady, device_envs.Constant])
