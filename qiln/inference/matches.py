@@ -5,6 +5,7 @@ the odd ones. The host leads every move, since an opponent may be any Python fun
 """
 
 import contextlib
+import functools
 import logging
 import math
 import statistics
@@ -29,7 +30,7 @@ from qiln.types import Array, TimeStep
 
 _logger = logging.getLogger(__name__)
 
-_UNPLAYED_SHARE_TO_WARN = 0.1
+_MOST_UNPLAYED_SHARE = 0.1  # Of games that end within their random opening.
 
 
 class Games(Episodes):
@@ -84,11 +85,16 @@ class Match(Evaluator):
         check: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__(q, settings, source, check)
-        self._opponent, self._has_warned = opponent, False
+        self._all_settings, self._opponent, self._has_warned = settings, opponent, False
         stored = opponent.policy and opponent.policy.variables
         self._their_variables = jax.device_put(stored, jax.local_devices()[0])
         self._choose_move = self.jit(self._choose_for_both)
         self._step_games = self.jit(self._step_pairs, static_argnums=3)
+
+    @functools.cached_property
+    def _without_opening(self) -> "Match":
+        opponent = self._opponent._replace(opening_moves=0)
+        return Match(self.q, self._all_settings, self.source, opponent, self._check)
 
     def compile_ahead(self, variables: Variables) -> None:
         """A single move compiles quickly, so that is left to the first game."""
@@ -96,7 +102,9 @@ class Match(Evaluator):
     def play(self, variables: Variables, seed: int) -> Games:
         games = Games(*super().play(variables, seed))
         unplayed = (games.lengths <= self._opponent.opening_moves).mean()
-        if unplayed > _UNPLAYED_SHARE_TO_WARN and not self._has_warned:
+        if unplayed > _MOST_UNPLAYED_SHARE and self._settings.eval_opening_moves is None:
+            return self._without_opening.play(variables, seed)  # Chance would decide the score.
+        if unplayed > _MOST_UNPLAYED_SHARE and not self._has_warned:
             self._has_warned = True
             _logger.warning(
                 "%.0f%% of the games ended within their %d random opening moves, which pulls the "

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -21,8 +22,8 @@ from qiln.envs.base import DeviceEnv
 from qiln.processes.limits import describe_bytes
 from qiln.runs.advice import advice_for, describe_findings
 from qiln.runs.diagnosis import Finding, Symptom, diagnose
-from qiln.runs.folder import RunFolder
-from qiln.runs.scores import REWARD_PER_STEP_TAG
+from qiln.runs.folder import RandomScore, RunFolder
+from qiln.runs.scores import REWARD_PER_STEP_TAG, per_step
 from qiln.training.job import Job
 from qiln.training.result import Result, SeedResult
 
@@ -153,11 +154,25 @@ def warn_of_poor_learning(job: Job, folder: RunFolder, result: Result) -> None:
         )
         episodes, is_same_task = settings.evaluation.eval_episodes, not settings.env.eval_env_kwargs
         is_same_task &= settings.evaluation.eval_opponent == "random"
-        for finding in diagnose(one.metrics, episodes, best_step, random, is_same_task):
+        log, random = _comparable(job, result, one.metrics, random)
+        for finding in diagnose(log, episodes, best_step, random, is_same_task):
             found.setdefault(finding.symptom, {})[one.seed] = finding
     if found:
         lines = [describe_findings(found[x], len(job.seeds)) for x in Symptom if x in found]
+        lines += ["Those are rewards a step."] * (result.score_metric == REWARD_PER_STEP_TAG)
         _logger.warning("%s", "\n".join([*lines, *advice_for(found.keys(), job.resolved.values)]))
+
+
+def _comparable(
+    job: Job, result: Result, log: list[dict[str, Any]], random: RandomScore | None
+) -> tuple[list[dict[str, Any]], RandomScore | None]:
+    """A seed's log and random play, without the returns that do not compare with its score."""
+    is_per_step = result.score_metric == REWARD_PER_STEP_TAG
+    if is_per_step or job.settings.env.restart_steps:  # Restarts cut training's episodes short.
+        log = [{tag: x for tag, x in line.items() if tag != "train/return"} for line in log]
+    if not is_per_step:
+        return log, random
+    return per_step(log), random and random._replace(mean=random.mean / random.length)
 
 
 def _command(program: str, *arguments: str) -> str:

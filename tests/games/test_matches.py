@@ -70,8 +70,13 @@ def test_each_opening_is_played_from_both_seats(env):
 
 @pytest.mark.parametrize(("pile", "warns"), [(2, True), (9, False)])
 def test_games_that_end_in_their_opening_get_a_warning(pile, warns, caplog):
-    play("Stones", {"pile": pile}, eval_opponent=perfect)
+    play("Stones", {"pile": pile}, eval_opponent=perfect, eval_opening_moves=2)
     assert ("100% of the games ended within their 2 random" in caplog.text) == warns
+
+
+def test_by_default_a_short_game_is_scored_without_an_opening(caplog):
+    games = play("Stones", {"pile": 2}, eval_opponent=perfect)  # Whoever starts takes both.
+    assert games.returns.tolist() == [1, -1] * 4 and not caplog.text
 
 
 def test_random_moves_win_as_often_as_they_should():

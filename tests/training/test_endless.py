@@ -35,6 +35,11 @@ def test_an_endless_task_is_restarted_scored_by_the_step_and_resumed(env, tmp_pa
     assert result.metrics[-1]["eval/episode_length"] == 1_000
 
 
+def test_an_endless_task_is_compared_with_random_play_by_the_step(tmp_path, caplog):
+    train(tmp_path, env=ENVS + "Drift", eval_max_steps=None, eval_episodes=5)
+    assert "no better than random play: -2 against -2.\nThose are rewards a step" in caplog.text
+
+
 def test_qiln_eval_gives_the_reward_a_step_unless_the_task_is_made_to_end(tmp_path):
     train(tmp_path, env=ENVS + "Drift", eval_max_steps=None)
     endless, limited = (
