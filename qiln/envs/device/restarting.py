@@ -13,7 +13,7 @@ from qiln.types import Array, PyTree, TimeStep
 
 class RestartingState(NamedTuple):
     episode: PyTree  # An `EpisodeState`.
-    count: Array  # int32 []: how many episodes came before.
+    number: Array  # int32 []: how many episodes came before.
 
 
 class Restarting(DeviceEnv):
@@ -29,10 +29,10 @@ class Restarting(DeviceEnv):
 
     def step(self, state: PyTree, action: Array, key: Array) -> tuple[RestartingState, TimeStep]:
         episode, timestep = self._env.step(state.episode, action, key)
-        count = state.count + timestep.first
+        number = state.number + timestep.first
         # Dividing the steps cannot overflow, as multiplying the length could.
-        last = timestep.last | (episode.steps // self._restart_steps >= relative_length(count))
-        return RestartingState(episode._replace(last=last), count), timestep._replace(last=last)
+        last = timestep.last | (episode.steps // self._restart_steps >= relative_length(number))
+        return RestartingState(episode._replace(last=last), number), timestep._replace(last=last)
 
     def render(self, state: PyTree) -> NDArray[np.uint8]:
         return self._env.render(state.episode)

@@ -139,7 +139,8 @@ class Turns(gymnasium.Env[Any, Any]):
         """Yields functions that each make a random move. A game that is over starts again."""
         spec = codec.spec_from_spaces(gymnasium.spaces.Discrete(1), self.action_space)
         draws, is_over = np.random.default_rng(0), True
-        observation, info = None, dict[str, Any]()
+        observation: Any = None
+        info: dict[str, Any] = {}
 
         def move() -> None:
             nonlocal observation, info, is_over

@@ -105,10 +105,11 @@ def _tap(env: Any) -> _Tap | None:
     if not normalizers:
         return None
     inner = normalizers[-1].env
-    if not isinstance(inner, _Tap):
-        inner = _VectorTap(inner) if isinstance(inner, VectorEnv) else _SingleTap(inner)
-        normalizers[-1].env = inner
-    return inner
+    if isinstance(inner, _Tap):
+        return inner
+    tap = _VectorTap(inner) if isinstance(inner, VectorEnv) else _SingleTap(inner)
+    normalizers[-1].env = tap
+    return tap
 
 
 def _layers(env: Any) -> Iterator[Any]:
@@ -132,7 +133,6 @@ def _attributes(env: Any, name: str) -> list[Any]:
     if not isinstance(env, VectorEnv):
         return [env.get_wrapper_attr(name)] if env.has_wrapper_attr(name) else []
     vector = env.unwrapped
-    has_members = isinstance(vector, SyncVectorEnv | AsyncVectorEnv)
-    if has_members and all(vector.call("has_wrapper_attr", name)):
-        return list(vector.call(name))
-    return []
+    if not isinstance(vector, SyncVectorEnv | AsyncVectorEnv):
+        return []
+    return list(vector.call(name)) if all(vector.call("has_wrapper_attr", name)) else []
