@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qiln.drivers.base import RunState
+from qiln.drivers.base import EnvironmentFailed, RunState
 from qiln.drivers.compilation import Program
 from qiln.drivers.host import HostDriver
 from qiln.drivers.mesh import Layout, local_share
@@ -24,6 +24,7 @@ from qiln.engine.agent import Agent
 from qiln.engine.clock import Clock, UpdateSchedule
 from qiln.engine.scopes import SPLIT
 from qiln.envs.base import HostSource
+from qiln.errors import RunError
 from qiln.types import Array, TimeStep
 
 _MOST_WAITING = 16  # Steps that may wait to be stored.
@@ -80,22 +81,28 @@ class DeferredDriver(HostDriver):
         choose, envs, actions = self.choose.jitted, self._envs, self._like.action
         words = self.begin.jitted(acting, learning)
         waiting, count = np.zeros_like(self._waiting), 0
-        for left in reversed(range(rounds)):
+        failure, played = None, 0
+        while played < rounds and not failure:
             started = clock()
             words = choose(learning, words, self._steps.pack(timestep))
             waiting[count] = words
             acted = clock()
-            envs.send(waiting[count, : actions.size].astype(np.int32).reshape(actions.shape))
+            action = waiting[count, : actions.size].astype(np.int32).reshape(actions.shape)
+            envs.send(action)
             sent = clock()
-            count += 1
+            count, played = count + 1, played + 1
             schedule, due = schedule.tick(plan)
-            if due or count == _MOST_WAITING or not left:
+            if due or count == _MOST_WAITING or played == rounds:
                 acting = self.store.jitted(acting, learning, waiting, self._number(count))
                 waiting, count = np.zeros_like(waiting), 0  # The call may still read the old one.
             if due:
                 acting, learning = self._launch_updates(acting, learning, due)
             launched = clock()
-            timestep = envs.receive()
+            try:
+                timestep = envs.receive()
+            except RunError as error:
+                failure = error
+                self._note_unanswered(action)
             received = clock()
             if due:
                 updates += due
@@ -103,7 +110,11 @@ class DeferredDriver(HostDriver):
             seconds["acting"] += acted - started
             seconds["waiting"] += sent - acted + received - launched
             seconds["learning"] += launched - sent + clock() - received
+        if count:  # A failure has left these steps waiting.
+            acting = self.store.jitted(acting, learning, waiting, self._number(count))
         state = self._unpack(acting, learning)._replace(world=self._world(timestep))
+        if failure:
+            raise EnvironmentFailed(failure, (state, schedule, updates), played) from failure
         return state, schedule, updates
 
     def _programs(self, schedule: UpdateSchedule, rounds: int) -> list[Program]:

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from qiln.drivers import cluster
-from qiln.drivers.base import Driver, RunState, World
+from qiln.drivers.base import Driver, EnvironmentFailed, RunState, World
 from qiln.drivers.compilation import Program
 from qiln.drivers.mesh import Layout, local_share
 from qiln.drivers.metrics import Metrics
@@ -26,6 +26,8 @@ from qiln.engine.agent import Agent
 from qiln.engine.clock import UpdateSchedule
 from qiln.engine.scopes import SPLIT, Scope
 from qiln.envs.base import HostEnvs, HostSource, Snapshot
+from qiln.envs.host.groups import join, take
+from qiln.errors import RunError
 from qiln.types import Array, PyTree, TimeStep
 
 _logger = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ class HostDriver(Driver):
     ) -> None:
         super().__init__(agent, layout, seeds, num_infos)
         self._source = source
+        self._unanswered: Snapshot = {}  # The step in which an environment failed, if one did.
         # Between rounds the state is packed, in the part that acting changes and the rest.
         self._is_alone = layout.mesh.size == 1
         shapes, scopes = (
@@ -78,6 +81,11 @@ class HostDriver(Driver):
     def _envs(self) -> HostEnvs:
         return self._source.open(cluster.own_range(self.agent.num_envs), self.seeds[0], "training")
 
+    @property
+    def _parts(self) -> list[tuple[HostEnvs, range]]:
+        """The environments that step together, each with their rows of a time step."""
+        return [(self._envs, range(self.agent.num_envs // jax.process_count()))]
+
     def start(self, state: RunState) -> RunState:
         return state._replace(world=self._world(self._envs.reset()))
 
@@ -86,12 +94,18 @@ class HostDriver(Driver):
             local_share, (state.world.timestep, state.metrics.acting.episode)
         )
         lost = self._envs.restore(snapshot, timestep)
+        restarted = np.zeros_like(lost)
+        if snapshot and "unanswered" in snapshot:
+            timestep, lost = self._finish_failed_step(snapshot, timestep, lost)
+            restarted = lost & snapshot["unanswered"]
+            state = self.truncate_replay(state, restarted)
         if lost.any():
             _logger.warning(
                 "%d of %d environments did not repeat their open episodes. Those count as cut "
                 "off, and the run differs from one that never stopped.",
                 *(lost.sum(), len(lost)),
             )
+        lost = lost & ~restarted  # Those have begun their next episodes already.
         # A cut episode has no score; but one that had just ended does.
         cut = lost & ~timestep.last
         episode = self.layout.place([np.where(cut[:, None], np.nan, episode)], SPLIT)
@@ -100,7 +114,7 @@ class HostDriver(Driver):
         return RunState(state.agent, self._world(timestep), metrics)
 
     def snapshot(self) -> Snapshot:
-        return self._envs.snapshot()
+        return self._envs.snapshot() | self._unanswered
 
     def advance(
         self, state: RunState, schedule: UpdateSchedule, rounds: int
@@ -110,7 +124,8 @@ class HostDriver(Driver):
         timestep = jax.tree.map(local_share, state.world.timestep)
         updates, plan, clock, seconds = 0, self.agent.plan, time.perf_counter, self.seconds
         act, envs = self.act.jitted, self._envs
-        for _ in range(rounds):
+        failure, played = None, 0
+        while played < rounds and not failure:
             started = clock()
             acting, action = act(acting, learning, self._arrival(timestep))
             action = np.asarray(action) if self._is_alone else local_share(action)
@@ -121,23 +136,55 @@ class HostDriver(Driver):
             if due:
                 acting, learning = self._launch_updates(acting, learning, due)
             launched = clock()
-            timestep = envs.receive()
-            received = clock()
+            try:
+                timestep = envs.receive()
+            except RunError as error:
+                failure = error
+                self._note_unanswered(action)
+            played, received = played + 1, clock()
             if due:
                 updates += due
                 learning[-1].block_until_ready()  # The next action would wait for it anyway.
             seconds["acting"] += acted - started
             seconds["waiting"] += sent - acted + received - launched
             seconds["learning"] += launched - sent + clock() - received
-        return (
-            self._unpack(acting, learning)._replace(world=self._world(timestep)),
-            schedule,
-            updates,
-        )
+        state = self._unpack(acting, learning)._replace(world=self._world(timestep))
+        if failure:
+            raise EnvironmentFailed(failure, (state, schedule, updates), played) from failure
+        return state, schedule, updates
 
     def close(self) -> None:
         if "_envs" in vars(self):  # They open on first use.
             self._envs.close()
+
+    def _note_unanswered(self, actions: np.ndarray, first: int = 0) -> None:
+        """Keeps the stored actions `[envs, branches]` that got no answer, from row `first` on."""
+        unanswered = np.arange(len(actions)) >= first
+        self._unanswered = {"unanswered": unanswered, "unanswered_actions": actions}
+
+    def _finish_failed_step(
+        self, snapshot: Snapshot, timestep: TimeStep, lost: np.ndarray
+    ) -> tuple[TimeStep, np.ndarray]:
+        """Takes the step in which the run failed, so that it goes on as if it never had.
+
+        Environments that are `lost` ignore the action, and start a new episode. Returns the new
+        time step, and which environments are lost now.
+        """
+
+        def answer(envs: HostEnvs, rows: range) -> TimeStep:
+            if not snapshot["unanswered"][rows.start]:
+                return TimeStep(*take(timestep, rows))
+            envs.send(take(snapshot["unanswered_actions"], rows))
+            return envs.receive()
+
+        try:
+            return join([answer(*part) for part in self._parts]), lost
+        except RunError as error:  # Otherwise the run could never get past this step.
+            _logger.warning("The last step failed again, so new episodes start. %s", error)
+        self._envs.close()
+        del self._envs
+        lost = self._envs.restore(None, timestep)
+        return join([answer(*part) for part in self._parts]), lost
 
     def _world(self, timestep: TimeStep) -> World:
         return World(None, self.layout.place([timestep], SPLIT))

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qiln.drivers.base import RunState
+from qiln.drivers.base import EnvironmentFailed, RunState
 from qiln.drivers.compilation import Program
 from qiln.drivers.host import HostDriver
 from qiln.drivers.mesh import Layout, local_share
@@ -25,8 +25,9 @@ from qiln.engine.agent import Agent
 from qiln.engine.clock import Clock, UpdateSchedule
 from qiln.engine.q_function import Variables
 from qiln.engine.scopes import SPLIT
-from qiln.envs.base import HostSource
+from qiln.envs.base import HostEnvs, HostSource
 from qiln.envs.host.groups import Groups, join, split_in_groups, take
+from qiln.errors import RunError
 from qiln.types import Array, PyTree
 
 _NONE: Any = None
@@ -49,6 +50,10 @@ class LaggedDriver(HostDriver):
     @functools.cached_property
     def _envs(self) -> Groups:
         return Groups(self._source, self._groups, self.seeds[0])
+
+    @property
+    def _parts(self) -> list[tuple[HostEnvs, range]]:
+        return list(zip(self._envs.groups, self._groups, strict=True))
 
     def advance(
         self, state: RunState, schedule: UpdateSchedule, rounds: int
@@ -74,32 +79,43 @@ class LaggedDriver(HostDriver):
                 newest = self.publish.jitted(*packed)
             return newest  # type: ignore[no-any-return]
 
-        updates = 0
-        with ThreadPoolExecutor(1, thread_name_prefix="qiln-learner") as learner:
-            for round_ in range(first_round, first_round + rounds):
-                started, steps = clock(), []
-                weights = queue.popleft().result()
-                seconds["learning"] += clock() - started
-                for index, envs in enumerate(groups):
-                    started = clock()
-                    if round_ > first_round:
-                        timesteps[index] = envs.receive()
-                    received = clock()
-                    arrival = self._steps.pack(timesteps[index])
-                    place = _place(seed, round_, self._groups[index])
-                    actors[index], choice = self.choose.jitted(
-                        weights, actors[index], arrival, place
-                    )
-                    envs.send(np.asarray(choice.action))
-                    steps.append((arrival, choice))
-                    seconds["waiting"] += received - started
-                    seconds["acting"] += clock() - received
-                schedule, due = schedule.tick(self.agent.plan)
-                queue.append(learner.submit(learn, steps, due))
-                updates += due
+        def receive(index: int) -> None:
             started = clock()
-            world = self._world(self._envs.receive())
+            try:
+                timesteps[index] = groups[index].receive()
+            except RunError:
+                actions = np.concatenate([choice.action for _, choice in stored])
+                self._note_unanswered(actions, self._groups[index].start)
+                raise
             seconds["waiting"] += clock() - started
+
+        stored: list[Any] = []  # Each group's step in the last round that the learner was given.
+        failure, played, updates = None, 0, 0
+        with ThreadPoolExecutor(1, thread_name_prefix="qiln-learner") as learner:
+            try:
+                for round_ in range(first_round, first_round + rounds):
+                    started, steps, moved = clock(), [], []
+                    weights = queue[0].result()
+                    seconds["learning"] += clock() - started
+                    for index, envs in enumerate(groups):
+                        if played:
+                            receive(index)
+                        started, arrival = clock(), self._steps.pack(timesteps[index])
+                        place = _place(seed, round_, self._groups[index])
+                        actor, choice = self.choose.jitted(weights, actors[index], arrival, place)
+                        envs.send(np.asarray(choice.action))
+                        moved.append(actor)
+                        steps.append((arrival, choice))
+                        seconds["acting"] += clock() - started
+                    # A round counts only once every group has acted in it.
+                    schedule, due = schedule.tick(self.agent.plan)
+                    queue.popleft()
+                    queue.append(learner.submit(learn, steps, due))
+                    actors, stored, played, updates = moved, steps, played + 1, updates + due
+                for index in range(len(groups)):
+                    receive(index)
+            except RunError as error:
+                failure = error
         *trailing, _ = (weights.result() for weights in queue)
 
         agent, _, metrics = self._unpack(*packed)
@@ -107,7 +123,10 @@ class LaggedDriver(HostDriver):
             actor=self.layout.place([join(jax.device_get(actors))], SPLIT),
             trailing=tuple(map(self._weights.unpack, trailing)),
         )
-        return RunState(agent, world, metrics), schedule, updates
+        state = RunState(agent, self._world(join(timesteps)), metrics)
+        if failure:
+            raise EnvironmentFailed(failure, (state, schedule, updates), played) from failure
+        return state, schedule, updates
 
     def _programs(self, schedule: UpdateSchedule, rounds: int) -> list[Program]:
         _, *learning = super()._programs(schedule, rounds)
