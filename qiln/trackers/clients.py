@@ -60,20 +60,22 @@ class WandbRun(TrackedRun):
     def __init__(self, identity: Identity) -> None:
         import wandb
 
+        settings = wandb.setup().settings
+        must_exist = identity.is_used and settings.mode not in ("offline", "dryrun")
         try:
             self._run = run = wandb.init(
-                project=None if wandb.setup().settings.project else _PROJECT,
+                project=None if settings.project else _PROJECT,
                 id=identity.key,
                 name=os.environ.get("WANDB_NAME", identity.name),
                 group=os.environ.get("WANDB_RUN_GROUP", identity.group),
                 # With "allow", the id of a deleted run is refused and retried until the timeout.
-                resume="must" if identity.is_used else "allow",
+                resume="must" if must_exist else "allow",
                 reinit="create_new",
                 # The output and the script of this process are not those of the training.
                 settings=wandb.Settings(console="off", save_code=False),
             )
         except wandb.errors.UsageError as error:
-            if identity.is_used and "has not been initialized" in str(error):
+            if must_exist and "has not been initialized" in str(error):
                 raise RunGone from error
             raise
         run.config.update(identity.settings, allow_val_change=True)  # type: ignore[no-untyped-call, unused-ignore]
