@@ -86,7 +86,7 @@ class GroupTrainer:
                 self._signals,
                 state,
                 counters,
-                evaluation_may_crash=isinstance(job.eval_source, GymSource),
+                simulator_may_crash=isinstance(job.eval_source, GymSource),
             )
             del state  # The loop donates its buffers to the compiled step.
             updates = job.settings.agent.pretrain_updates - counters.updates

@@ -122,7 +122,8 @@ class LineLogger:
 
         now, (then, step_then) = time.perf_counter(), self._since
         if counters.step > step_then:
-            spent = now - then - seconds.get("compiling", 0) - seconds.get("evaluating", 0)
+            pauses = sum(seconds.get(x, 0) for x in ("compiling", "evaluating", "pretraining"))
+            spent = now - then - pauses
             scalars["time/steps_per_second"] = (counters.step - step_then) / spent
         scalars |= {f"time/{activity}_seconds": x for activity, x in seconds.items()}
         self._since = now, counters.step

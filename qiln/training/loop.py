@@ -38,6 +38,9 @@ _logger = logging.getLogger(__name__)
 
 _CHUNK_SECONDS = 0.5  # How long a signal may wait, and how often the progress bar moves.
 _PROFILE_SECONDS = 0.1
+# A simulator that crashes in this process leaves no chance to save. So a run also saves after this
+# much of a simulator's work, as long as saving takes at most this share of the time.
+_SIMULATOR_SECONDS, _SAVING_SHARE = 60, 0.02
 _LONGEST_CHUNK = 2**24  # In rounds and in updates, which the device counts in int32.
 
 
@@ -54,15 +57,16 @@ class Loop:
         signals: StopSignals,
         state: RunState,
         counters: Counters,
-        evaluation_may_crash: bool,
+        simulator_may_crash: bool,
     ) -> None:
         self._settings, self._driver, self._saved_state = settings, driver, saved_state
         self._line_logger, self._writers, self._signals = line_logger, writers, signals
         self._state, self._counters = state, counters
-        self._evaluation_may_crash = evaluation_may_crash
+        self._simulator_may_crash = simulator_may_crash
         self._last_round = counters.rounds_in(settings.run.total_steps)
         self._metrics_by_seed = self._fetch_metrics()
         self._saved_at, self._saved_time = (counters.step, counters.updates), time.monotonic()
+        self._unsaved_simulator_seconds = self._last_save_seconds = 0.0
         self._signal = 0  # The one on which all hosts have agreed to stop.
         self._chunk_rounds, self._wants_profile = 1, settings.run.profile
         # Whether this process has run, and so compiled, acting and learning.
@@ -121,8 +125,11 @@ class Loop:
 
     @property
     def _is_save_overdue(self) -> bool:
-        minutes = (time.monotonic() - self._saved_time) / 60
-        return 0 < self._settings.checkpoints.checkpoint_minutes <= minutes
+        limit = 60 * self._settings.checkpoints.checkpoint_minutes
+        may_crash = self._simulator_may_crash and not self._settings.env.num_workers
+        worth_saving = max(_SIMULATOR_SECONDS, self._last_save_seconds / _SAVING_SHARE)
+        is_at_risk = may_crash and self._unsaved_simulator_seconds >= worth_saving
+        return limit > 0 and (is_at_risk or time.monotonic() - self._saved_time >= limit)
 
     @property
     def _evaluates_while_saving(self) -> bool:
@@ -130,7 +137,7 @@ class Loop:
 
         So does a run on a user's simulator, which could end the process with the save unfinished.
         """
-        evaluates = self._settings.evaluation.eval_episodes > 0 and not self._evaluation_may_crash
+        evaluates = self._settings.evaluation.eval_episodes > 0 and not self._simulator_may_crash
         return self._is_finished and evaluates and jax.process_count() == 1
 
     @property
@@ -140,7 +147,7 @@ class Loop:
     def _advance(self, progress: ProgressBar) -> None:
         """Runs a chunk of rounds, looks for faults in its metrics, and moves the progress bar."""
         counters, rounds, started = self._counters, self._next_chunk(), time.perf_counter()
-        compiled_before, failure = self._driver.seconds["compiling"], None
+        seconds_before, failure = self._driver.seconds.copy(), None
         try:
             with self._profile_if_due():
                 reached = self._driver.advance(self._state, counters.schedule, rounds)
@@ -150,7 +157,11 @@ class Loop:
             failure, reached, rounds = error, error.reached, error.rounds
         self._state, schedule, updates = reached
         budget = _PROFILE_SECONDS if self._wants_profile else _CHUNK_SECONDS
-        compiling = self._driver.seconds["compiling"] - compiled_before
+        compiling, waiting = (
+            self._driver.seconds.get(name, 0) - seconds_before.get(name, 0)
+            for name in ("compiling", "waiting")
+        )
+        self._unsaved_simulator_seconds += waiting
         progress.leave_out(compiling)
         fitting = rounds * budget / (time.perf_counter() - started - compiling)
         self._chunk_rounds = _next_length(self._chunk_rounds, fitting)
@@ -268,7 +279,8 @@ class Loop:
         else:
             write()
         self._saved_at, self._saved_time = (counters.step, counters.updates), time.monotonic()
-        self._driver.seconds["saving"] += time.perf_counter() - started
+        self._unsaved_simulator_seconds, self._last_save_seconds = 0, time.perf_counter() - started
+        self._driver.seconds["saving"] += self._last_save_seconds
 
     @contextlib.contextmanager
     def _finishing_last_save(self) -> Iterator[None]:

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 
+import qiln
 from qiln.drivers.host import HostDriver
 from qiln.envs.host.streams import Streams
+from qiln.training import loop
 from tests.drivers.test_lagged import LAGGED
 from tests.support.runs import train, train_command
 from tests.support.training import (
@@ -16,6 +18,7 @@ from tests.support.training import (
     assert_same_run,
     checkpoint_steps,
     saved_state,
+    train_until_killed,
 )
 
 pytestmark = pytest.mark.usefixtures("shared_programs")
@@ -86,6 +89,39 @@ class TestFailingSimulator:
         for field in ("last", "action", "observation/observation"):
             name = f"replay_rows_0-0/{field}"
             np.testing.assert_array_equal(after[name][:, :57], before[name][:, :57])
+
+    @pytest.mark.parametrize(
+        ("fault", "workers", "cause"),
+        [
+            pytest.param("sleep", 0, "no answer", marks=pytest.mark.slow),
+            pytest.param("die", 2, "died with signal 9", marks=pytest.mark.thorough),
+            pytest.param("native_hang", 2, "no answer", marks=pytest.mark.thorough),
+        ],
+    )
+    def test_one_that_hangs_or_dies_is_saved_too(self, fault, workers, cause, tmp_path):
+        flags = {"env": "tests.support.host_envs:Faulty", "env_timeout_seconds": 2}
+        flags |= {"env_kwargs": {"fault": fault, "after": 1_100}, "num_workers": workers}
+        flags |= {"steps_per_update": 64, "log_every": 0, "eval_episodes": 0}
+        with pytest.raises(qiln.RunError, match=cause):
+            train(tmp_path, total_steps=10_000, **flags)
+        (step,) = checkpoint_steps(tmp_path)
+        assert step > 4_400
+        assert train(tmp_path, total_steps=step + 100, **flags).metrics[-1]["step"] == step + 100
+
+    @pytest.mark.parametrize(("minutes", "saves_early"), [(5, True), (0, False)])
+    def test_one_that_could_end_the_process_is_saved_after_each_minute_of_its_work(
+        self, minutes, saves_early, tmp_path, monkeypatch
+    ):
+        advance = HostDriver.advance
+
+        def slow_advance(driver, state, schedule, rounds):
+            driver.seconds["waiting"] += 1.5 * rounds
+            return advance(driver, state, schedule, rounds)
+
+        monkeypatch.setattr(loop, "_CHUNK_SECONDS", 0)
+        monkeypatch.setattr(HostDriver, "advance", slow_advance)
+        train_until_killed(tmp_path, 200, checkpoint_minutes=minutes, **HOST)
+        assert checkpoint_steps(tmp_path) == ([160] if saves_early else [])
 
     def test_a_fault_before_the_failure_is_not_saved(self, tmp_path, monkeypatch):
         advance, step = HostDriver.advance, CartPoleEnv.step

@@ -92,7 +92,7 @@ def test_a_faulty_environment_stops_the_run_with_its_cause(
         patch.setattr(HostDriver, "advance", advance_to_fault)
         outcome = train_command(tmp_path, checkpoint_every=236, **HOST)
     assert outcome.status == 1 and message in outcome.stderr
-    assert checkpoint_steps(tmp_path) == [236]
+    assert checkpoint_steps(tmp_path) == ([236, 240] if fault == "crash" else [236])
     assert train_command(tmp_path, **HOST).status == 0
     assert_same_run(tmp_path, host_run)
 
@@ -158,7 +158,8 @@ def test_a_dead_worker_stops_the_run_and_leaves_no_child(tmp_path):
         total_steps=8_000, **flags,
     )  # fmt: skip
     assert outcome.status == 1 and re.search("(?i)worker", outcome.stderr)
-    assert checkpoint_steps(tmp_path) == [4_000]
+    periodic, last = checkpoint_steps(tmp_path)
+    assert periodic == 4_000 and last > 4_400
     assert child_processes() <= before
 
 
