@@ -54,7 +54,7 @@ def import_object(path: str) -> Any:
     if not hasattr(module, name):
         raise UsageError(f"Module {module_name!r} has no {name!r}.{suggest(name, dir(module))}")
     value = getattr(module, name)
-    if is_standard_library(_defining_module(value)):  # The module only imported it.
+    if is_standard_library(defining_module(value)):  # The module only imported it.
         raise _standard_library_error(path)
     return value
 
@@ -126,10 +126,10 @@ def _search_working_directory() -> None:
         sys.path.insert(0, str(working_directory()))
 
 
-def _defining_module(value: object) -> str:
+def defining_module(value: object) -> str:
     """The name of the module whose code a call of `value` would run, or "" if none is known."""
     if isinstance(value, functools.partial):
-        return _defining_module(value.func)
+        return defining_module(value.func)
     if isinstance(value, ModuleType):
         return value.__name__
     if isinstance(value, type):

@@ -15,7 +15,7 @@ from qiln.settings import FRACTION, between, setting
 class Options:
     run_dir: str = setting("", "The run's folder.")
     checkpoint: str = setting("latest", CHECKPOINT_HELP)
-    allow_imports: bool = setting(True, ALLOW_IMPORTS_HELP)
+    allow_imports: bool | None = setting(None, ALLOW_IMPORTS_HELP)
     data: str = setting("", "The logged steps, in any format that `qiln train --data` reads.")
     observation_columns: tuple[str, ...] = setting(
         (), "The columns of a table that make up the observation. By default they are the run's."

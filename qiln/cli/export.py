@@ -22,7 +22,7 @@ class Options:
         "", "The file to write. Its extension, .onnx or .stablehlo, picks the format."
     )
     checkpoint: str = setting("latest", CHECKPOINT_HELP)
-    allow_imports: bool = setting(True, ALLOW_IMPORTS_HELP)
+    allow_imports: bool | None = setting(None, ALLOW_IMPORTS_HELP)
 
 
 def describe() -> str:

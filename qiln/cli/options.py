@@ -16,9 +16,7 @@ from qiln.configs.schema import Entry, Flag, known_flags, read_value
 from qiln.configs.values import as_text
 from qiln.errors import UsageError, suggest
 
-ALLOW_IMPORTS_HELP = (
-    "Let the run import the code that it names. Set it to false for a run that you do not trust."
-)
+ALLOW_IMPORTS_HELP = known_flags()["allow_imports"].declaration.help
 CHECKPOINT_HELP = "Which weights to use: latest, best, or the step of a checkpoint."
 
 

@@ -15,7 +15,7 @@ from qiln.configs.assembly import Assembly
 from qiln.configs.flagfile import Assignment, read_flagfile
 from qiln.configs.run_settings import Settings
 from qiln.configs.schema import Entry, Flag, all_flags, known_flags, pick_name, read_value
-from qiln.configs.trust import refuse_outside_code
+from qiln.configs.trust import refuse_outside_code, refuse_untrusted_code
 from qiln.configs.values import MAX_JSON_DEPTH, as_text
 from qiln.errors import UsageError, suggest
 from qiln.imports import fixed_working_directory, import_object
@@ -153,7 +153,7 @@ def entries_of(assignments: Iterable[Assignment]) -> dict[str, Entry]:
         positive = name.removeprefix("no").lstrip("_")
         if one.text is None and name not in known_flags() and name.startswith("no"):
             name, value = positive, False
-        entries[name] = Entry(value, one.origin, one.typed)
+        entries[name] = Entry(value, one.origin, one.typed, one.run_file)
     return entries
 
 
@@ -187,10 +187,16 @@ def _recipe_of_agent(given: Mapping[str, Entry], spec: Spec | None) -> Mapping[s
 
 
 def refuse_imports_by_files(given: Mapping[str, Entry]) -> None:
-    """Under `--allow_imports=false`, a flag file is trusted no more than a stored run is."""
-    entry = given.get("allow_imports")
-    if entry and not read_value(known_flags()["allow_imports"], entry):
-        for name, one in _with_json_read(given).items():
+    """Checks a run's `config.flags` like the run, and with `--allow_imports=false` every file."""
+    entry, given = given.get("allow_imports", Entry(None)), _with_json_read(given)
+    if entry.run_file:
+        raise UsageError(f"{entry.locate('allow_imports')} is in a run's flags. Type it yourself.")
+    allow_imports = read_value(known_flags()["allow_imports"], entry)
+    for file in {one.run_file for one in given.values() if one.run_file}:
+        flags = {name: as_text(one.value) for name, one in given.items() if one.run_file == file}
+        refuse_untrusted_code(flags, file, allow_imports)
+    if allow_imports is False:
+        for name, one in given.items():
             if not one.typed:
                 refuse_outside_code({name: as_text(one.value)}, one.origin)
                 if name == "tracker" and read_value(known_flags()[name], one) != "none":

@@ -21,6 +21,8 @@ __all__ = ["Assignment", "format_flag", "read_arguments", "read_flagfile"]
 MAX_BYTES = 4_000_000  # This and MAX_FLAGS limit a file together with all that it includes.
 MAX_FLAGS = 2_000
 MAX_DEPTH = 16
+CONFIG_NAME, SPEC_NAME = "config.flags", "spec.json"  # A folder with both holds a run.
+VERSIONS_COMMENT = "# Versions: "  # A run's `config.flags` starts with it.
 
 _COMMAND_LINE = "the command line"
 
@@ -33,6 +35,7 @@ class Assignment:
     text: str | None
     origin: str  # "my.flags, line 3" or "the command line".
     typed: bool = False  # On the command line.
+    run_file: Path | None = None  # The `config.flags` of a run, if the flag came through one.
 
 
 def read_flagfile(name_or_path: str) -> list[Assignment]:
@@ -59,24 +62,33 @@ class _Reader:
         self.size = 0
         self.flag_count = itertools.count(1)
 
-    def expand(self, path: Path, parents: tuple[Path, ...]) -> Iterator[Assignment]:
+    def expand(
+        self, path: Path, parents: tuple[Path, ...], run_file: Path | None = None
+    ) -> Iterator[Assignment]:
         source = read_text(path, MAX_BYTES)
         self.size += len(source)
         if self.size > MAX_BYTES:
             raise UsageError(f"With {path}, the flag files pass the limit of {MAX_BYTES:,} bytes.")
         if not source.strip():
             logging.getLogger(__name__).warning("The flag file %s is empty.", path)
+        run_file = run_file or (path if _is_from_run(path, source) else None)
         file_name = path.name if path in preset_paths().values() else str(path)
         for name, text, origin, verbatim in split_file(source, file_name):
             if next(self.flag_count) > MAX_FLAGS:
                 raise UsageError(f"{origin}: more flags than the limit of {MAX_FLAGS:,}.")
             if name == "flagfile":
                 chain = (*parents, path)
-                yield from self.expand(_find_included(text or "", chain, origin), chain)
+                yield from self.expand(_find_included(text or "", chain, origin), chain, run_file)
                 continue
             if text and not verbatim and text[0] == "@" and text.lower().endswith(".json"):
                 text = f"@{path.parent / user_path(text[1:])}"
-            yield Assignment(name, text, origin)
+            yield Assignment(name, text, origin, run_file=run_file)
+
+
+def _is_from_run(path: Path, source: str) -> bool:
+    """Whether a flag file is a run's `config.flags`, or a copy of one."""
+    is_in_run = path.name == CONFIG_NAME and _is_file(path.with_name(SPEC_NAME))
+    return is_in_run or f"{VERSIONS_COMMENT}qiln " in source
 
 
 def _find_included(name: str, chain: tuple[Path, ...], origin: str) -> Path:

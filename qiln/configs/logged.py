@@ -67,7 +67,7 @@ def read_again(
     request: Request, settings: Settings, spec: Spec, source: DeviceEnv | HostSource | None
 ) -> Logs:
     """Reads the data of a continued run, and refuses any other."""
-    if "data" not in request.given and not request.run.allow_imports:
+    if "data" not in request.given and request.run.allow_imports is False:
         raise UsageError(
             "With --allow_imports=false, a stored run's flags open no other file. If you trust "
             f"it, pass --data={settings.data.data} again."

@@ -62,10 +62,11 @@ class RunSettings:
         "Which weights of --init_from to start from: latest, best, or the step of a checkpoint.",
         needs=Needs("init_from"),
     )
-    allow_imports: bool = setting(
-        True,
-        "Let a stored run or a flag file import the code that it names. Set it to false for one "
-        "that you do not trust.",
+    allow_imports: bool | None = setting(
+        None,
+        "Which code a stored run may name. auto allows environments, parts, code in the working "
+        "folder, and what you have trained with; true also allows any installed function; false "
+        "allows only qiln and Gymnasium's registry, in flag files too.",
         effect=_LOCAL,
     )
     log_every: int = setting(5_000, "Steps between log lines.", NOT_NEGATIVE, effect=_INCIDENTAL)

@@ -7,6 +7,7 @@ import sys
 import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
@@ -32,6 +33,7 @@ class Entry(NamedTuple):
     value: Any
     origin: str = ""
     typed: bool = True  # On the command line or in Python, not in a file.
+    run_file: Path | None = None  # The `config.flags` of a run, if the value came through one.
 
     def locate(self, name: str) -> str:
         return f"--{name} ({self.origin})" if self.origin and not self.typed else f"--{name}"
@@ -72,7 +74,7 @@ def known_flags() -> dict[str, Flag]:
 
 def read_value(flag: Flag, entry: Entry) -> Any:
     """Checks an entry's type and range."""
-    if entry.value is True and flag.annotation is not bool:
+    if entry.value is True and flag.annotation not in (bool, bool | None):
         raise UsageError(f"{entry.locate(flag.name)} needs a value, as in --{flag.name}=VALUE.")
     try:
         value = coerce_value(entry.value, flag.annotation)

@@ -51,7 +51,7 @@ class StoredPolicy:
         run_dir: str | Path,
         which: str | int = "latest",
         objects: Mapping[str, Any] | None = None,
-        allow_imports: bool = True,
+        allow_imports: bool | None = None,
         overrides: Mapping[str, Any] | None = None,
     ) -> "StoredPolicy":
         """Loads the checkpoint `which`.
@@ -60,7 +60,7 @@ class StoredPolicy:
             run_dir: The run's folder.
             which: `"latest"`, `"best"` or a step.
             objects: Flags that the user gives again. They must agree with the run's.
-            allow_imports: Whether the run may name code outside qiln.
+            allow_imports: Which code the run may name, as for `--allow_imports`.
             overrides: Flags that replace the run's, for an evaluation. If there are any, the
                 caller goes on to open the environment, so its flags are checked too.
         """
@@ -94,7 +94,7 @@ class StoredPolicy:
 
     @classmethod
     def for_play(
-        cls, run_dir: str, which: str, allow_imports: bool, given: Mapping[str, Any]
+        cls, run_dir: str, which: str, allow_imports: bool | None, given: Mapping[str, Any]
     ) -> "StoredPolicy":
         """Loads a policy that is to play in its environment, with the flags that are `given`."""
         overrides: dict[str, object] = {"log_info": ()}

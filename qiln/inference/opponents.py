@@ -57,7 +57,7 @@ def without_absent_opponent(resolved: Resolved) -> Resolved:
     return resolved.replace(eval_opponent=RANDOM)
 
 
-def find_opponent(settings: Settings, spec: Spec, allow_imports: bool) -> Opponent | None:
+def find_opponent(settings: Settings, spec: Spec, allow_imports: bool | None) -> Opponent | None:
     """Returns None unless `spec` is that of a zero-sum game."""
     value, moves = settings.evaluation.eval_opponent, settings.evaluation.eval_opening_moves
     if spec.game != "zero_sum":
@@ -77,7 +77,7 @@ def find_opponent(settings: Settings, spec: Spec, allow_imports: bool) -> Oppone
     return Opponent(moves, controller=Controller(function, flag, spec, epsilon=0.0, seed=0))
 
 
-def _load_run(name: str, spec: Spec, allow_imports: bool) -> StoredPolicy:
+def _load_run(name: str, spec: Spec, allow_imports: bool | None) -> StoredPolicy:
     if not (name and (found := locate_checkpoint(working_directory() / user_path(name)))):
         raise UsageError(
             f"--eval_opponent={name} holds no run. Give random, a run's folder or module:function."

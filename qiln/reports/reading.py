@@ -12,6 +12,7 @@ from typing import Literal
 import numpy as np
 
 from qiln.configs import defaults
+from qiln.configs.flagfile import CONFIG_NAME, SPEC_NAME
 from qiln.configs.resolve import affects_learning, text_if_not_stored
 from qiln.configs.schema import known_flags
 from qiln.configs.values import as_text, parse_value
@@ -19,7 +20,7 @@ from qiln.envs.settings import DEVICE_PREFIXES, is_atari
 from qiln.errors import QilnError, UsageError, suggest
 from qiln.files import exists, user_path
 from qiln.reports.statistics import Floats
-from qiln.runs.folder import CONFIG_NAME, SPEC_NAME, RunFolder
+from qiln.runs.folder import RunFolder
 from qiln.runs.metrics_log import METRICS_NAME
 from qiln.runs.stored_flags import FIRST_RELEASE_FLAGS
 

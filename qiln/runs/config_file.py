@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from qiln import __version__
-from qiln.configs.flagfile import MAX_BYTES, format_flag
+from qiln.configs.flagfile import MAX_BYTES, VERSIONS_COMMENT, format_flag
 from qiln.configs.resolve import Change, Resolved
 from qiln.configs.textfile import read_text
-from qiln.configs.trust import refuse_code_within, refuse_dishonest_code, refuse_outside_code
+from qiln.configs.trust import refuse_untrusted_code
 from qiln.configs.values import is_placeholder, without_digest
 from qiln.files import exists
 from qiln.runs.stored_flags import parse_stored, refuse_incomplete
 
 _logger = logging.getLogger(__name__)
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "gymnasium", "numpy")
-_VERSIONS, _CODE, _CHANGE = "# Versions: ", "# Code of --", "# Changed at step "
+_VERSIONS, _CODE, _CHANGE = VERSIONS_COMMENT, "# Code of --", "# Changed at step "
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,17 +35,10 @@ class ConfigFile:
         return {name: entry.value for name, entry in entries.items()}
 
     def refuse_untrusted(
-        self, flags: Mapping[str, Any], allow_imports: bool, unused: Collection[str] = ()
+        self, flags: Mapping[str, Any], allow_imports: bool | None, unused: Collection[str] = ()
     ) -> None:
         """Checks the code that these stored flags name. The caller imports none of `unused`."""
-        if not allow_imports:
-            refuse_outside_code(flags, self.path)
-        refuse_dishonest_code(flags, self.path)
-        folder = self.path.absolute().parent
-        # The folder of a seed arrives together with that of its group.
-        is_seed = folder.name.startswith("seed_") and (folder.parent / self.path.name).is_file()
-        used = {name: text for name, text in flags.items() if name not in unused}
-        refuse_code_within([folder, folder.parent] if is_seed else [folder], used, self.path)
+        refuse_untrusted_code(flags, self.path, allow_imports, unused)
 
     def code_digests(self) -> dict[str, str]:
         """By flag, a digest of the user's code as it was when the run last trained."""

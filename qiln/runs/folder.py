@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from qiln.configs.flagfile import CONFIG_NAME, SPEC_NAME
 from qiln.configs.resolve import Resolved
+from qiln.configs.trust import remember_as_own
 from qiln.configs.values import parse_value
 from qiln.errors import UsageError
 from qiln.files import absolute_path, atomic_output, exists, list_folder, set_aside, unreadable
@@ -23,7 +25,6 @@ from qiln.runs.metrics_log import METRICS_NAME, read_metrics
 from qiln.runs.tensorboard import event_files
 from qiln.types import Spec
 
-CONFIG_NAME, SPEC_NAME = "config.flags", "spec.json"
 RANDOM_SCORE_NAME = "random_play.json"
 POLICY = "policy"  # The item of a checkpoint that holds the online network.
 
@@ -149,6 +150,7 @@ class RunFolder:
         """Writes `spec.json` and `config.flags`."""
         flags = self.config.render(resolved, step)
         self._write_texts({SPEC_NAME: spec.to_json(), CONFIG_NAME: flags})
+        remember_as_own(resolved.texts)
 
     def _write_texts(self, texts: dict[str, str]) -> None:
         try:
