@@ -4,12 +4,14 @@ import contextlib
 import logging
 import sys
 
+from qiln.redaction import redact_message
+
 
 def say(text: str) -> None:
     """Prints a line on stderr, if that is possible."""
     # Ctrl-C also ends a `tee` that reads stderr, and the run must still go on to save.
     with contextlib.suppress(AttributeError, OSError, ValueError):
-        sys.stderr.write(f"{text}\n")
+        sys.stderr.write(f"{redact_message(text)}\n")
         sys.stderr.flush()
 
 
@@ -31,6 +33,9 @@ class WarningPrinter(logging.Handler):
         super().__init__(logging.WARNING)
 
     def emit(self, record: logging.LogRecord) -> None:
+        # This is the first handler of qiln's records, so no other one sees a secret.
+        if (message := redact_message(record.getMessage())) != record.getMessage():
+            record.msg, record.args = message, ()
         logger = logging.getLogger("qiln")
         handlers = logger.handlers + (logging.root.handlers if logger.propagate else [])
         others = [handler for handler in handlers if handler is not self]

@@ -3,9 +3,14 @@
 import difflib
 from collections.abc import Iterable
 
+from qiln.redaction import redact_message
+
 
 class QilnError(Exception):
     """A failure whose message names the cause and says what to do."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact_message(message))
 
 
 class UsageError(QilnError, ValueError):

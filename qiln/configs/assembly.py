@@ -20,10 +20,12 @@ from qiln.configs.schema import (
     known_flags,
     pick_name,
     read_value,
+    stored_text,
 )
 from qiln.configs.values import as_text, is_placeholder
 from qiln.errors import UsageError
 from qiln.imports import import_object
+from qiln.redaction import has_redaction
 
 
 class Assembly:
@@ -112,6 +114,8 @@ class Assembly:
         entry = self._entry(flag)
         if entry.value is dataclasses.MISSING:
             raise UsageError(f"{flag.owner.__name__} needs a value for --{flag.name}.")
+        if has_redaction(entry.value) and entry.value == stored_text(flag, flag.default):
+            entry = Entry(flag.default)  # The part's own default holds the secret.
         return read_value(flag, entry)
 
     def _choose(self, flag: Flag, options: Mapping[str, type | None]) -> Any:
@@ -171,7 +175,10 @@ class Assembly:
             own_values = {own.name: fields.pop(own.name) for own in flags}
             is_as_stored = self._is_stored and self._defaults.get(flag.name) is not None
             if is_as_stored and isinstance(value, str):
-                self._defaults = own_values | self._defaults
+                secrets = {
+                    x: y for x, y in own_values.items() if has_redaction(self._defaults.get(x))
+                }
+                self._defaults = own_values | self._defaults | secrets
             else:
                 self._defaults |= own_values
             defaults = {own.name: default_of(own) for own in init_fields(kind)}

@@ -22,8 +22,8 @@ from qiln.configs.config import (
 )
 from qiln.configs.flagfile import read_flagfile
 from qiln.configs.run_settings import Settings
-from qiln.configs.schema import Entry, flags_of
-from qiln.configs.values import as_text, plain_name
+from qiln.configs.schema import Entry, flags_of, stored_text, without_secrets
+from qiln.configs.values import plain_name
 from qiln.errors import UsageError
 from qiln.replay import Prioritized, Uniform
 
@@ -99,6 +99,11 @@ def _read_lists(overs: Sequence[str], shared: Mapping[str, Entry]) -> dict[str, 
             raise UsageError(f"--{name} is given twice. Put all its values in one --over.")
         if len(set(values)) < len(values):
             raise UsageError(f"--over lists a value of {name} twice.")
+        if len({without_secrets(name, value) for value in values}) < len(values):
+            raise UsageError(
+                f"--over lists values of {name} that differ only in a password, key or token. "
+                "Runs store no secret, so nothing would tell these apart."
+            )
         lists[name] = values
     if (count := math.prod(map(len, lists.values()))) > MAX_COMBINATIONS:
         raise UsageError(f"{count:,} combinations are more than the limit of {MAX_COMBINATIONS:,}.")
@@ -149,7 +154,8 @@ def _warn_of_dropped(dropped: Mapping[str, Sequence[str]]) -> None:
 
 def _folder_name(chosen: Mapping[str, str], assembly: Assembly) -> str:
     """Names a folder by its own values alone, so that it keeps its name as the sweep grows."""
-    texts = {name: as_text(assembly.values[name]) for name in chosen if name in assembly.values}
+    used = chosen.keys() & assembly.values.keys()
+    texts = {name: stored_text(assembly.flags[name], assembly.values[name]) for name in used}
     if "flagfile" in chosen:
         texts["flagfile"] = Path(chosen["flagfile"]).as_posix()
     if "agent" in texts and ":" not in texts["agent"]:

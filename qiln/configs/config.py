@@ -19,6 +19,7 @@ from qiln.configs.trust import refuse_outside_code, refuse_untrusted_code
 from qiln.configs.values import MAX_JSON_DEPTH, as_text
 from qiln.errors import UsageError, suggest
 from qiln.imports import fixed_working_directory, import_object
+from qiln.redaction import redact_message
 from qiln.types import Spec
 
 # Other libraries' names for our flags, which a search by spelling would not find.
@@ -116,7 +117,8 @@ class Config:
         return {name: _copied(values.get(name, x.value)) for name, x in self._entries.items()}
 
     def __repr__(self) -> str:
-        return f"Config({', '.join(f'{name}={x.value!r}' for name, x in self._entries.items())})"
+        settings = ", ".join(f"{name}={x.value!r}" for name, x in self._entries.items())
+        return redact_message(f"Config({settings})")
 
     @classmethod
     def _of(cls, entries: Mapping[str, Entry]) -> Self:

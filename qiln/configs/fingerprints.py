@@ -24,6 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from qiln.imports import import_path, is_installed, is_standard_library
+from qiln.redaction import redact
 
 _MAX_DEPTH = 32
 _MAX_OBJECTS = 100_000  # An environment may refer to a whole simulator.
@@ -78,7 +79,7 @@ class _Walk:
 
     def describe(self, value: Any) -> Any:
         if isinstance(value, _CONSTANTS):
-            return repr(value)
+            return repr(_without_secret(value))
         self._count += 1
         if id(value) in self._open or len(self._open) > _MAX_DEPTH or self._count > _MAX_OBJECTS:
             return "..."
@@ -98,7 +99,8 @@ class _Walk:
         if isinstance(value, set | frozenset):
             return sorted(map(self.describe, value), key=repr)
         if isinstance(value, Mapping):
-            return sorted((self.describe(item) for item in value.items()), key=repr)
+            items = ((key, _without_secret(x, key)) for key, x in value.items())
+            return sorted(map(self.describe, items), key=repr)
         if isinstance(value, functools.partial):
             return self.describe((value.func, value.args, value.keywords))
         if isinstance(value, MethodType):
@@ -183,6 +185,11 @@ class _Walk:
         """Leaves out the containers that a run may fill, such as a list that logs calls."""
         changeable = list, dict, set, np.ndarray
         return self.describe({k: x for k, x in variables.items() if not isinstance(x, changeable)})
+
+
+def _without_secret(value: object, name: object = "") -> object:
+    """An object stays the same when its key is rotated, and its digest gives no password away."""
+    return redact(value, str(name)) if type(value) is str else value
 
 
 def _instructions(code: CodeType) -> Iterable[dis.Instruction]:

@@ -7,6 +7,7 @@
 
 import dataclasses
 import inspect
+import json
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -24,13 +25,15 @@ from qiln.configs.config import (
     warn_of_overridden_parts,
 )
 from qiln.configs.fingerprints import Fingerprint, fingerprint, source_digest
+from qiln.configs.flagfile import format_flag
 from qiln.configs.run_settings import HardwareSettings, RunSettings, Settings
-from qiln.configs.schema import Entry, Flag, known_flags, read_value
+from qiln.configs.schema import Entry, Flag, known_flags, read_value, stored_text
 from qiln.configs.values import as_text, is_placeholder, plain_name, with_digest, without_digest
 from qiln.data.settings import DataSettings
 from qiln.envs.settings import EnvSettings
 from qiln.errors import UsageError
 from qiln.imports import import_object, require_extra
+from qiln.redaction import REDACTED, has_redaction
 from qiln.settings import Effect
 from qiln.types import Spec
 
@@ -80,15 +83,18 @@ class Resolved(NamedTuple):
 
     def as_json(self) -> dict[str, Any]:
         """The same, with the stored text for each value but a number, a boolean or a dict."""
-        return {
-            name: self.values[name] if type(self.values[name]) in (bool, int, float, dict) else text
-            for name, text in self.texts.items()
-        }
+        values: dict[str, Any] = self.texts
+        for name, text in values.items():
+            if type(value := self.values[name]) in (bool, int, float, dict):
+                values[name] = json.loads(text) if type(value) is dict else value
+        return values
 
     @property
     def texts(self) -> dict[str, str]:
-        """The flags as a run stores them."""
-        texts = {name: as_text(value) for name, value in self.as_dict().items()}
+        """The flags as a run stores them, with no secret."""
+        texts = {
+            name: stored_text(self.flags[name], value) for name, value in self.as_dict().items()
+        }
         marks = self.fingerprints.items()
         return texts | {name: with_digest(texts[name], mark.arguments) for name, mark in marks}
 
@@ -258,6 +264,11 @@ def refuse_placeholder(name: str, value: Any) -> None:
             f"This run's {name} was {without_digest(value)}, which has no import path. "
             f"Pass it again from Python, as {name}=..."
         )
+    if has_redaction(value) and name != "label":
+        raise UsageError(
+            f"A run stores no password, key or token, and this command needs the one in --{name}. "
+            f"Pass {format_flag(name, as_text(value))} with the real value in place of {REDACTED}."
+        )
 
 
 def affects_learning(name: str) -> bool:
@@ -297,7 +308,7 @@ def _stored_text(flag: Flag, stored: Mapping[str, Any]) -> str:
         return str(text)
     if flag.declaration.options:
         return plain_name(str(text))
-    return as_text(read_value(flag, Entry(text)))
+    return stored_text(flag, read_value(flag, Entry(text)))
 
 
 def _normalized(given: Given) -> dict[str, Entry]:

@@ -1,5 +1,6 @@
 """The flags that the fields of parts declare, and reading their values."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -13,8 +14,9 @@ from typing import Any, Literal, NamedTuple
 import flax.linen as nn
 
 from qiln.configs.run_settings import Settings
-from qiln.configs.values import as_text, coerce_value, plain_name
+from qiln.configs.values import as_text, coerce_value, parse_value, plain_name
 from qiln.errors import UsageError, suggest
+from qiln.redaction import redact
 from qiln.settings import Declaration
 
 
@@ -83,7 +85,28 @@ def read_value(flag: Flag, entry: Entry) -> Any:
     check, items = flag.declaration.check, value if isinstance(value, tuple) else [value]
     if check and value is not None and not all(map(check.accepts, items)):
         raise UsageError(f"{entry.locate(flag.name)} must be {check.wanted}, not {as_text(value)}.")
+    if isinstance(value, dict):
+        redact(value)  # From now on, no message shows its secrets.
     return value
+
+
+def stored_text(flag: Flag, value: Any) -> str:
+    """A flag's value as a run stores and reports it, which is without its secrets."""
+    items = value if type(value) is tuple else [value]
+    is_free_text = all(isinstance(item, str | dict) for item in items)
+    if is_free_text and typing.get_origin(flag.annotation) is not Literal:
+        return without_secrets(flag.name, as_text(value))
+    return as_text(value)
+
+
+def without_secrets(name: str, text: str) -> str:
+    """Returns the text of the flag `name`, with `<secret>` in place of each secret."""
+    name = "" if name in known_flags() else name  # None of qiln's own flags is a secret as a whole.
+    if text.startswith("{"):
+        with contextlib.suppress(ValueError):
+            value = parse_value(text, dict)
+            return text if (redacted := redact(value, name)) == value else as_text(redacted)
+    return str(redact(text, name))
 
 
 def pick_name(text: str, names: Mapping[str, Any], where: str) -> str:

@@ -23,6 +23,7 @@ from absl import flags
 from qiln.configs.textfile import read_text
 from qiln.errors import suggest
 from qiln.imports import import_path
+from qiln.redaction import redact
 
 MAX_COUNT = 2**63 - 1
 MAX_JSON_BYTES = 1_000_000
@@ -137,7 +138,8 @@ def _split_optional(annotation: Any) -> tuple[Any, bool]:
 def _show(value: object) -> str:
     shortener = reprlib.Repr()
     shortener.maxstring = shortener.maxother = 60
-    return shortener.repr(value)
+    # A secret that is cut in two could no longer be told.
+    return shortener.repr(redact(value) if isinstance(value, str) else value)
 
 
 def _parse_bool(text: str) -> bool:

@@ -9,11 +9,13 @@ from typing import Any
 import jax
 
 from qiln.configs.resolve import Resolved, resolve_stored
-from qiln.configs.schema import Entry
+from qiln.configs.schema import Entry, known_flags, without_secrets
+from qiln.configs.values import as_text
 from qiln.engine.actor import Actor
 from qiln.engine.q_function import QFunction, Variables
 from qiln.errors import UsageError
 from qiln.imports import fixed_working_directory
+from qiln.redaction import has_redaction
 from qiln.runs.checkpoint import DamagedCheckpoint
 from qiln.runs.folder import RunFolder
 from qiln.runs.migrations import read_policy
@@ -72,11 +74,14 @@ class StoredPolicy:
             allow_imports,
             unused=[*_NOT_FOR_ACTING, *(() if overrides else _ENVIRONMENT)],
         )
-        given = {name: Entry(x) for name, x in objects.items() if name not in _NOT_FOR_ACTING}
+        # A secret joins the stored flags, of which those that acting does not need are ignored.
+        secrets = {name: x for name, x in objects.items() if has_redaction(stored.get(name))}
+        others = objects.keys() - _NOT_FOR_ACTING.keys() - secrets.keys()
         resolved, changes = resolve_stored(
-            given, {**stored, **_NOT_FOR_ACTING, **(overrides or {})}
+            {name: Entry(objects[name]) for name in others},
+            {**stored, **secrets, **_NOT_FOR_ACTING, **(overrides or {})},
         )
-        resolved.require_objects(*ACTING_PARTS)
+        resolved.require_objects(*ACTING_PARTS, *(resolved.values.keys() - known_flags().keys()))
         for change in changes:
             if change.swaps_objects and change.name in ACTING_PARTS:
                 _logger.warning(
@@ -98,11 +103,14 @@ class StoredPolicy:
     ) -> "StoredPolicy":
         """Loads a policy that is to play in its environment, with the flags that are `given`."""
         overrides: dict[str, object] = {"log_info": ()}
-        if "env" in given or "env_kwargs" in given:
-            # The stored keyword arguments were meant for another environment.
+        own = RunFolder.at(run_dir).read_flags()
+        if any(
+            without_secrets(name, as_text(given[name])) != without_secrets(name, own[name])
+            for name in given.keys() & {"env", "env_kwargs"}
+        ):  # The stored keyword arguments were meant for another environment.
             overrides |= {"env_kwargs": {}, "eval_env_kwargs": {}}
         stored = cls.load(run_dir, which, {}, allow_imports, overrides | dict(given))
-        stored.resolved.require_objects("env")
+        stored.resolved.require_objects("env", "env_kwargs", "eval_env_kwargs")
         if stored.resolved.values["env"] == "":
             raise UsageError(
                 "This run has learned from logs alone. Name an environment with --env, or "

@@ -14,7 +14,7 @@ import numpy as np
 from qiln.configs import defaults
 from qiln.configs.flagfile import CONFIG_NAME, SPEC_NAME
 from qiln.configs.resolve import affects_learning, text_if_not_stored
-from qiln.configs.schema import known_flags
+from qiln.configs.schema import known_flags, without_secrets
 from qiln.configs.values import as_text, parse_value
 from qiln.envs.settings import DEVICE_PREFIXES, is_atari
 from qiln.errors import QilnError, UsageError, suggest
@@ -74,7 +74,7 @@ def read_runs(folders: Sequence[str], metric: str, x_axis: XAxis, notes: list[st
     for path in sorted(found.values()):
         try:
             stored = RunFolder(path).config.read(allow_handmade=True)
-            flags = {name: as_text(x) for name, x in stored.items()}
+            flags = {name: without_secrets(name, as_text(x)) for name, x in stored.items()}
             if int(flags.get("num_seeds", 1)) > 1:
                 continue
             lines = RunFolder(path).read_metrics()
@@ -182,6 +182,7 @@ def _run(
     config = RunFolder(path).config
     for step, name, before in _CHANGE.findall(config.path.read_text("utf-8-sig")):
         if name in (*settings, "env") and name != "total_steps" and int(step):
+            before = without_secrets(name, before)
             (flags if name == "env" else settings)[name] += f" ({before} until step {step})"
     usual = defaults.for_environment(RunFolder(path).read_spec(), suite)
     at_default = frozenset(

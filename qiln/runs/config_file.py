@@ -11,10 +11,12 @@ from typing import Any
 from qiln import __version__
 from qiln.configs.flagfile import MAX_BYTES, VERSIONS_COMMENT, format_flag
 from qiln.configs.resolve import Change, Resolved
+from qiln.configs.schema import without_secrets
 from qiln.configs.textfile import read_text
 from qiln.configs.trust import refuse_untrusted_code
 from qiln.configs.values import is_placeholder, without_digest
 from qiln.files import exists
+from qiln.redaction import redact
 from qiln.runs.stored_flags import parse_stored, refuse_incomplete
 
 _logger = logging.getLogger(__name__)
@@ -53,7 +55,7 @@ class ConfigFile:
             if is_placeholder(old) and old == without_digest(old):
                 # Nobody knows which object trained a run that stored no digest.
                 texts[name] = old if is_placeholder(text) else text
-            elif old != text:
+            elif old != text and (old := without_secrets(name, str(old))) != text:
                 effect = resolved.flags[name].declaration.effect
                 history.append(f"{step}: {Change(name, old, text, effect)}")
         # A finished run keeps the versions and the code that trained it.
@@ -62,7 +64,7 @@ class ConfigFile:
         lines = [
             _VERSIONS + (trained_with[0] if trained_with else _versions()),
             *(f"{_CODE}{name}: {digest}" for name, digest in digests.items()),
-            *(_CHANGE + " ".join(change.splitlines()) for change in history),
+            *(_CHANGE + " ".join(redact(change).splitlines()) for change in history),
             *(format_flag(name, text) for name, text in texts.items()),
         ]
         return "\n".join(lines)

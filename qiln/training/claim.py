@@ -9,6 +9,7 @@ from typing import NamedTuple
 from qiln.configs.config import Config
 from qiln.drivers import cluster
 from qiln.errors import UsageError
+from qiln.redaction import redact
 from qiln.runs.folder import RunFolder
 from qiln.runs.lock import lock_run, new_run_dir
 from qiln.settings import Effect
@@ -134,4 +135,4 @@ def _default_name(job: Job) -> str:
     env, run = job.settings.env.env, job.settings.run
     name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
     name = name or Path(job.settings.data.data).stem
-    return f"{name.replace(':', '/').rpartition('/')[2]}_{run.label or run.agent}"
+    return f"{name.replace(':', '/').rpartition('/')[2]}_{redact(run.label) or run.agent}"

@@ -52,6 +52,7 @@ from qiln.inference.evaluation import (
 from qiln.inference.filming import refuse_undrawable
 from qiln.inference.opponents import find_opponent, refuse_stored_folder
 from qiln.networks.convolution import fastest_form
+from qiln.redaction import has_redaction
 from qiln.runs.folder import RunFolder
 from qiln.settings import Effect
 from qiln.training.horizon import with_horizon, with_restart_steps
@@ -226,7 +227,8 @@ def _new_job(request: Request, folder: RunFolder) -> Job:
         folder.refuse_to_overwrite()
         if not (request.env.env or request.data.data or "data_share" in request.recipe):
             raise UsageError(f"{Path(run_dir)} holds no run to continue, and no --env starts one.")
-    refuse_placeholder("env", request.env.env)
+    for name in ("env", "env_kwargs"):
+        refuse_placeholder(name, getattr(request.env, name))
     source_run = SourceRun.read(request, request.run) if request.run.init_from else None
     unused_env = fingerprint(request.env.env)  # Opening an environment may change the object.
     data_share = logged.data_share_of(request)
@@ -282,7 +284,9 @@ def _continued_job(request: Request, folder: RunFolder) -> Job:
     # A stored recipe is never imported: the run has stored each flag that it set.
     folder.config.refuse_untrusted(not_given, request.run.allow_imports, unused=["agent"])
     refuse_stored_folder(not_given)
-    resolved, changes = resolve_stored(logged.with_data_located(request), stored)
+    # The user's own recipe may hold a secret, which the run did not store.
+    secrets = {x: Entry(y) for x, y in request.recipe.items() if has_redaction(stored.get(x))}
+    resolved, changes = resolve_stored(secrets | logged.with_data_located(request), stored)
     resolved.require_objects()
     source_run = _source_still_needed(request, resolved.settings.run, folder)
     settings, spec, source = resolved.settings, folder.read_spec(), None

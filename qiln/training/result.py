@@ -10,6 +10,7 @@ from qiln.configs.resolve import Resolved
 from qiln.configs.values import as_text, is_placeholder
 from qiln.inference.loading import ACTING_PARTS
 from qiln.inference.policy import Policy, load_policy
+from qiln.redaction import has_redaction
 from qiln.runs.folder import RunFolder
 from qiln.runs.scores import score_tag
 
@@ -111,6 +112,7 @@ def read_result(seed: int, folder: RunFolder, run_dir: Path, resolved: Resolved)
     objects: dict[str, Any] = {
         name: part for name, part in parts.items() if is_placeholder(as_text(part))
     }
+    objects |= {x: resolved.values[x] for x, text in resolved.texts.items() if has_redaction(text)}
     step: int | str = max(folder.checkpoints.steps(), default="latest")
     load = functools.partial(load_policy, folder.path, step, **objects)
     settings = resolved.as_dict() | {"seed": seed, "num_seeds": 1}
