@@ -4,6 +4,7 @@ A digest holds no memory address, so a script that runs twice gets the same ones
 """
 
 import ast
+import contextlib
 import dataclasses
 import dis
 import enum
@@ -23,7 +24,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qiln.imports import import_path, is_installed, is_standard_library
+from qiln.imports import import_path, is_installed, is_standard_library, module_locations
 from qiln.redaction import redact
 
 _MAX_DEPTH = 32
@@ -46,7 +47,7 @@ def source_digest(text: str) -> str | None:
     """A digest of the user's source files behind a flag's `module:name`s, if it has any.
 
     It covers the modules that are named, and those of the user's own that they import from.
-    Comments and layout do not count. Only modules that are already imported are found.
+    Comments and layout do not count. The modules that are named must be imported already.
     """
     import gymnasium  # Loading a policy does not need it otherwise.
 
@@ -66,7 +67,17 @@ def source_digest(text: str) -> str | None:
         # A package gains an attribute for each submodule that anyone happens to import.
         homes -= {x.__name__ for x in vars(sys.modules[name]).values() if _is_child(x, name)}
         waiting += filter(_is_users, homes - {"__main__"})
-    return _digest(sorted(sources.items())) if sources else None
+    if not sources:
+        return None
+    # A constant does not say where it came from, and a function may import only when it is called.
+    files = set(filter(None, map(_file_of, sources)))
+    others = sorted(_without_layout(x.read_bytes()) for x in _imported_by(files) - files)
+    return _digest(sorted(sources.items())) + (_digest(others) if others else "")
+
+
+def is_same_code(stored: str, digest: str) -> bool:
+    """Compares digests of code. qiln 0.2 stored only the first half of a source digest."""
+    return digest.startswith(stored)
 
 
 class _Walk:
@@ -209,6 +220,41 @@ def _operand(step: dis.Instruction) -> str:
     is_named = step.opcode in dis.hasname or step.opcode in dis.haslocal
     has_text = (is_constant or is_named) and not isinstance(step.argval, CodeType)
     return repr(step.argval) if has_text else ""
+
+
+def _imported_by(files: set[Path]) -> set[Path]:
+    """The user's own files that import statements lead to from `files`. It imports nothing."""
+    found: set[Path] = set()
+    waiting = [file for file in files if not is_installed(file)]
+    while waiting:
+        file = waiting.pop()
+        for level, name in _import_statements(file.read_bytes()):
+            package = name.partition(".")[0]
+            if level:
+                base = file.parents[min(level, len(file.parents)) - 1].joinpath(*name.split("."))
+                places = [base.with_name(f"{base.name}.py"), base / "__init__.py"]
+            elif package in ("qiln", "__main__") or is_standard_library(package):
+                continue
+            else:
+                places = list(module_locations(name))
+            new = {x for x in places if x.suffix == ".py" and not is_installed(x) and x.is_file()}
+            waiting += new - found
+            found |= new
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _import_statements(source: bytes) -> list[tuple[int, str]]:
+    """Each dotted name that may be a module, after the number of dots that precede it."""
+    names = []
+    with contextlib.suppress(SyntaxError):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                names += [(0, alias.name) for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                within = [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
+                names += [(node.level, name) for name in [node.module, *within] if name]
+    return names
 
 
 def _home(value: object) -> str:

@@ -69,6 +69,12 @@ class RunSettings:
         "allows only qiln and Gymnasium's registry, in flag files too.",
         effect=_LOCAL,
     )
+    ignore_edits: bool = setting(
+        False,
+        "Keep a run's results, though you have edited its environment or its parts since. Give it "
+        "once, after an edit that cannot affect them.",
+        effect=_LOCAL,
+    )
     log_every: int = setting(5_000, "Steps between log lines.", NOT_NEGATIVE, effect=_INCIDENTAL)
     tracker: Literal["none", "wandb", "mlflow"] = setting(
         "none",

@@ -12,10 +12,11 @@ from typing import Literal
 import numpy as np
 
 from qiln.configs import defaults
+from qiln.configs.fingerprints import is_same_code
 from qiln.configs.flagfile import CONFIG_NAME, SPEC_NAME
 from qiln.configs.resolve import affects_learning, text_if_not_stored
 from qiln.configs.schema import known_flags, without_secrets
-from qiln.configs.values import as_text, parse_value
+from qiln.configs.values import as_text, is_placeholder, parse_value
 from qiln.envs.settings import DEVICE_PREFIXES, is_atari
 from qiln.errors import QilnError, UsageError, suggest
 from qiln.files import exists, user_path
@@ -104,6 +105,7 @@ def read_runs(folders: Sequence[str], metric: str, x_axis: XAxis, notes: list[st
     if without_metric:
         notes.append(f"Left out, as they have logged no {metric}: {some_of(without_metric)}.")
     _fill_in_newer_flags(runs)
+    _mark_edited_code(runs)
     return runs
 
 
@@ -125,6 +127,27 @@ def _fill_in_newer_flags(runs: Sequence[Run]) -> None:
                 run.flags[name] = text_if_not_stored(flag)
                 if affects_learning(name):
                     run.settings[name] = run.flags[name]
+
+
+def _mark_edited_code(runs: Sequence[Run]) -> None:
+    """Where one `module:name` stood for several versions of the code, adds the version to it.
+
+    An object is left out, since its digest also changes when it is merely used.
+    """
+    users: dict[tuple[str, str], list[Run]] = {}
+    for run in runs:
+        for name in run.code_digests.keys() & run.flags.keys():
+            if not is_placeholder(run.flags[name]):
+                users.setdefault((name, run.flags[name]), []).append(run)
+    for (name, _), group in users.items():
+        digests = {run.code_digests[name] for run in group}
+        for run in group:
+            own = run.code_digests[name]
+            run.code_digests[name] = max(x for x in digests if is_same_code(own, x))
+        if len({run.code_digests[name] for run in group}) > 1:
+            for run in group:
+                values = run.flags if name in TASK_FLAGS else run.settings
+                values[name] += f" (code {run.code_digests[name]})"
 
 
 def _find(root: Path, notes: list[str]) -> Iterator[Path]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qiln import __version__
+from qiln.configs.fingerprints import is_same_code
 from qiln.configs.flagfile import MAX_BYTES, VERSIONS_COMMENT, format_flag
 from qiln.configs.resolve import Change, Resolved
 from qiln.configs.schema import without_secrets
@@ -60,7 +61,7 @@ class ConfigFile:
                 history.append(f"{step}: {Change(name, old, text, effect)}")
         # A finished run keeps the versions and the code that trained it.
         trained_with = self._comments(_VERSIONS) * is_finished
-        digests = self.code_digests() if is_finished else resolved.code_digests
+        digests = self.code_digests() | ({} if is_finished else resolved.code_digests)
         lines = [
             _VERSIONS + (trained_with[0] if trained_with else _versions()),
             *(f"{_CODE}{name}: {digest}" for name, digest in digests.items()),
@@ -69,18 +70,18 @@ class ConfigFile:
         ]
         return "\n".join(lines)
 
-    def warn_of_edited_code(self, resolved: Resolved) -> None:
+    def edited_flags(self, digests: Mapping[str, str]) -> list[str]:
+        """The flags whose code has other `digests` now than when the run last trained."""
         before = self.code_digests()
-        for name, digest in resolved.code_digests.items():
-            if before.get(name, digest) != digest:
-                is_object = name in resolved.fingerprints
-                _logger.warning(
-                    "The %s of --%s=%s has changed since the run in %s was trained. Its results "
-                    "so far are from the old version. To train the new one from the start, "
-                    "choose another --run_dir.",
-                    "code or the state" if is_object else "code",
-                    *(name, without_digest(resolved.texts[name]), self.path.parent),
-                )
+        return [x for x, now in digests.items() if not is_same_code(before.get(x, now), now)]
+
+    def render_edits(self, digests: Mapping[str, str], step: int) -> str:
+        """The file's text with these new digests of code, and a comment on each edit."""
+        text, before = read_text(self.path, MAX_BYTES).rstrip("\n"), self.code_digests()
+        for name, digest in digests.items():
+            text = text.replace(f"{_CODE}{name}: {before[name]}", f"{_CODE}{name}: {digest}")
+            text += f"\n{_CHANGE}{step}: the code of --{name}"
+        return text
 
     def warn_of_other_versions(self) -> None:
         before = {name for line in self._comments(_VERSIONS) for name in line.split(", ")}

@@ -152,6 +152,10 @@ class RunFolder:
         self._write_texts({SPEC_NAME: spec.to_json(), CONFIG_NAME: flags})
         remember_as_own(resolved.texts)
 
+    def write_edits(self, digests: dict[str, str], step: int) -> None:
+        """Records new digests of the user's code in `config.flags`, and changes no flag."""
+        self._write_texts({CONFIG_NAME: self.config.render_edits(digests, step)})
+
     def _write_texts(self, texts: dict[str, str]) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)

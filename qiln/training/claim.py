@@ -13,6 +13,7 @@ from qiln.redaction import redact
 from qiln.runs.folder import RunFolder
 from qiln.runs.lock import lock_run, new_run_dir
 from qiln.settings import Effect
+from qiln.training.edits import edited_scoring, record_edits
 from qiln.training.job import Job, make_job
 from qiln.training.saved_state import refuse_other_learner
 from qiln.training.seed_groups import Member, find_members
@@ -75,6 +76,9 @@ def claim_run(config: Config, run_dir: str, locks: contextlib.ExitStack) -> Clai
         changing = [member for member in members if not _keeps_its_settings(member, job)]
         for member in changing:
             _set_aside_outdated_best(member, job)
+        if continues:
+            steps = {folder: step} | {member.folder: member.step for member in members}
+            record_edits(job.resolved, steps, job.changes)
         folder.write_settings(job.resolved, job.spec, step)
         for member in changing:
             if member.folder != folder:
@@ -123,6 +127,7 @@ def _set_aside_outdated_best(member: Member, job: Job) -> None:
         and resolved.flags[name].declaration.effect is Effect.ADJUSTABLE
         and (stored[name] != text if name in stored else name in changed)
     ]
+    names += [f"the code of --{name}" for name in edited_scoring(resolved, folder)]
     if names and (path := folder.set_aside_best()):
         _logger.warning(
             "Changing %s changes the evaluation, so new scores are not compared with earlier ones. "

@@ -55,6 +55,7 @@ from qiln.networks.convolution import fastest_form
 from qiln.redaction import has_redaction
 from qiln.runs.folder import RunFolder
 from qiln.settings import Effect
+from qiln.training.edits import refuse_outdated_scores
 from qiln.training.horizon import with_horizon, with_restart_steps
 from qiln.training.init_from import SourceRun
 from qiln.training.resume_point import saved_devices
@@ -296,6 +297,7 @@ def _continued_job(request: Request, folder: RunFolder) -> Job:
     logs = logged.read_again(request, settings, spec, source) if settings.agent.data_share else None
     job = Job(resolved, spec, source, changes, None, source_run, saved_devices(folder), logs)
     _refuse_misleading_changes(job, folder)
+    refuse_outdated_scores(resolved, job.folders_in(folder).values(), job.last_step)
     for change in changes:
         if change.swaps_objects:
             _logger.warning(
@@ -303,8 +305,6 @@ def _continued_job(request: Request, folder: RunFolder) -> Job:
                 "The run continues with the new one.",
                 change.name,
             )
-    if not any(change.swaps_objects for change in changes):
-        folder.config.warn_of_edited_code(resolved)
     return job
 
 

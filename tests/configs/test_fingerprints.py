@@ -13,7 +13,7 @@ import pytest
 import qiln
 from qiln.configs.fingerprints import fingerprint
 from qiln.reports.analysis import analyze
-from tests.support.runs import ROOT, as_flags, command, tiny, train
+from tests.support.runs import ROOT, train
 from tests.support.user_envs import Steady
 
 pytestmark = pytest.mark.usefixtures("shared_programs")
@@ -123,31 +123,3 @@ def test_a_report_keeps_different_objects_apart(tmp_path):
         file.write_text(re.sub(r" \w{8}>", ">", file.read_text()))
     notes = "\n".join(analyze([str(tmp_path)]).notes)
     assert "only the name of their --env" in notes and "objects differ in --env" in notes
-
-
-PART = """
-import dataclasses
-from qiln.agents.bootstraps import Max
-from edited_helper import value
-@dataclasses.dataclass(frozen=True)
-class Part(Max): pass
-"""
-
-
-@pytest.mark.slow
-def test_a_finished_sweep_warns_each_time_that_its_code_has_been_edited(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    (tmp_path / "edited_part.py").write_text(PART)
-
-    def warns_with(helper):
-        (tmp_path / "edited_helper.py").write_text(helper)
-        flags = as_flags(tiny("out", **SHORT))
-        outcome = command("sweep", *flags, "--over=bootstrap edited_part:Part")
-        assert outcome.status == 0, outcome.stderr
-        return "code of --bootstrap=edited_part:Part has changed" in outcome.stderr
-
-    assert not warns_with("def value(): return 1")
-    assert not warns_with("def value():\n    return 1  # A comment.")
-    assert warns_with("def value(): return 2")
-    assert warns_with("def value(): return 2")
