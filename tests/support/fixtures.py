@@ -6,8 +6,21 @@ import sys
 
 import pytest
 
+from tests.support import programs
 from tests.support.runs import ROOT, train
 from tests.support.training import HOST, shared_programs
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _reusing_programs():
+    with programs.reusing_programs():
+        yield
+
+
+@pytest.fixture
+def own_programs(monkeypatch):
+    """For a test that watches tracing or compiling, which another test may have done already."""
+    monkeypatch.setattr(programs, "first_made", lambda make, *parts: make())
 
 
 @pytest.fixture(name="shared_programs")

@@ -1,11 +1,8 @@
-"""Stopping runs, comparing them, and sharing their programs between tests."""
+"""Stopping runs and comparing them."""
 
 import contextlib
-import copy
-import dataclasses
 import shutil
 import time
-from collections import defaultdict
 from pathlib import Path
 
 import jax
@@ -15,14 +12,12 @@ import pytest
 
 from qiln.drivers.fused import FusedDriver
 from qiln.runs.folder import RunFolder
-from qiln.training import group as group_module
 from qiln.training import job as job_module
-from qiln.training.job import Job
 from tests.support.runs import reproducible_lines, train
 
 HOST = {"env": "CartPole-v1"}
 
-_drivers, _evaluators, _plays = {}, {}, {}
+_plays = {}
 
 
 class Killed(BaseException):
@@ -81,25 +76,8 @@ def copy_of(run_dir, tmp_path):
 
 @contextlib.contextmanager
 def shared_programs():
-    """Tracing is most of a tiny run's time, so runs with the same parts reuse the same programs."""
-    make_driver, make_evaluator = Job.driver, group_module.Evaluator
+    """Runs with the same environment also share its random play, and so skip its warnings."""
     play = job_module.check_environment
-
-    def driver(job, seeds):
-        key = repr((job.agent, job.settings.env, job.settings.hardware.num_devices, len(seeds)))
-        if key not in _drivers:
-            _drivers[key] = make_driver(job, seeds)
-        fresh = copy.copy(_drivers[key])
-        fresh.seeds, fresh.seconds = seeds, defaultdict(float)
-        return fresh
-
-    def evaluator(q, settings, source, check):
-        key = repr((q, settings.env, dataclasses.replace(settings.evaluation, eval_every=0)))
-        if key not in _evaluators:
-            checks = []
-            _evaluators[key] = make_evaluator(q, settings, source, lambda: checks[-1]()), checks
-        _evaluators[key][1].append(check)
-        return _evaluators[key][0]
 
     def check_environment(source, settings, *options):
         if repr(settings) not in _plays:
@@ -107,8 +85,6 @@ def shared_programs():
         return _plays[repr(settings)]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Job, "driver", driver)
-        patch.setattr(group_module, "Evaluator", evaluator)
         patch.setattr(job_module, "check_environment", check_environment)
         yield
 

@@ -46,7 +46,7 @@ def compiled_names(caplog):
     ("reference", "flags"), [pytest.param(*PATHS[0], marks=pytest.mark.slow), PATHS[1]]
 )
 def test_each_function_compiles_once_and_the_same_seed_gives_the_same_bits(
-    reference, flags, request, tmp_path, caplog
+    reference, flags, request, tmp_path, caplog, own_programs
 ):
     with jax.log_compiles():
         train(tmp_path, lambda line: line["step"] == 200, checkpoint_every=100, **flags)
