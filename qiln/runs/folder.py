@@ -120,7 +120,9 @@ class RunFolder:
         """Raises if the folder holds anything that a new run would write."""
         names = [CONFIG_NAME, METRICS_NAME, "checkpoints", "best", "seed_*", "events.out.*"]
         entries = list_folder(self.path)
-        found = [path for name in [*names, RANDOM_SCORE_NAME] for path in entries if path.match(name)]
+        found = [
+            path for name in [*names, RANDOM_SCORE_NAME] for path in entries if path.match(name)
+        ]
         try:
             self.read_spec()  # A valid spec alone is from a run that was killed as it began.
         except UsageError:

@@ -54,7 +54,10 @@ def test_sampled_stacks_are_what_the_actor_and_a_policy_saw(replay):
             policy.act(frame)
 
 
-@pytest.mark.parametrize(("core", "burn_in", "stack"), [("gru", 0, 1), ("lstm", 3, 2)])
+@pytest.mark.parametrize(
+    ("core", "burn_in", "stack"),
+    [pytest.param("gru", 0, 1, marks=pytest.mark.thorough), ("lstm", 3, 2)],
+)
 def test_stored_state_and_burn_in_reproduce_the_actors_values(core, burn_in, stack):
     rng, spec, time = np.random.default_rng(0), agents.make_spec(agents.vector(2)), 50
     flags = {"core": core, "burn_in": burn_in, "frame_stack": stack, "core_sees_reward": True}

@@ -79,7 +79,9 @@ def test_a_core_of_ones_own_remembers_a_cue(num_seeds, tmp_path):
 @pytest.mark.parametrize(
     "where",
     [
-        {"env": TASKS + "Cliff", "num_seeds": 2, "num_devices": 4},
+        pytest.param(
+            {"env": TASKS + "Cliff", "num_seeds": 2, "num_devices": 4}, marks=pytest.mark.thorough
+        ),
         {"env": "FrozenLake-v1"},
     ],
     ids=["fused", "host"],

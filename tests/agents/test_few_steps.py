@@ -80,10 +80,11 @@ def test_targets_follow_the_schedules_which_start_again_at_each_reset():
     ("leaf", "flags", "early"),
     [
         (agents.picture(4, 4, 1), {"hidden_sizes": (3,), "core": "gru"}, ("Encoder_0",)),
-        (
+        pytest.param(
             agents.vector(2),
             {"hidden_sizes": (3, 3), "layer_norm": True},
             ("Dense_0", "LayerNorm_0"),
+            marks=pytest.mark.thorough,
         ),
     ],
 )

@@ -40,7 +40,10 @@ def test_the_sharded_step_lowers_for_accelerators():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("devices", [2, 4, pytest.param(8, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "devices",
+    [pytest.param(2, marks=pytest.mark.thorough), 4, pytest.param(8, marks=pytest.mark.thorough)],
+)
 def test_nothing_that_crosses_devices_grows_with_batch_capacity_or_devices(devices):
     if devices <= jax.device_count():
         small, large = measured(devices)

@@ -19,7 +19,13 @@ def fading(steps, learning_rate):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("env", [TASKS + "Constant", "tests.support.learning:ConstantOnHost"])
+@pytest.mark.parametrize(
+    "env",
+    [
+        TASKS + "Constant",
+        pytest.param("tests.support.learning:ConstantOnHost", marks=pytest.mark.thorough),
+    ],
+)
 def test_a_time_limit_is_no_termination(env, tmp_path):
     flags = {"discount": 0.9, "distance": "squared", "target_period_updates": 5, "num_envs": 4}
     result = learn(tmp_path, "dqn", env=env, steps_per_update=2.0, **flags, **fading(2_400, 0.1))
@@ -27,7 +33,10 @@ def test_a_time_limit_is_no_termination(env, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("num_envs", [1, 3, 7])
+@pytest.mark.parametrize(
+    "num_envs",
+    [pytest.param(1, marks=pytest.mark.thorough), 3, pytest.param(7, marks=pytest.mark.thorough)],
+)
 def test_updates_and_target_copies_follow_steps(num_envs, tmp_path):
     flags = {"warmup_steps": 42, "steps_per_update": 4.0, "target_period_updates": 10}
     # Each update takes the table's entry to its target, so it counts the copies before that.

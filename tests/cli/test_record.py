@@ -175,7 +175,9 @@ def test_a_dataset_that_would_build_an_environment_or_is_cut_is_refused(tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGTERM, marks=pytest.mark.thorough), signal.SIGKILL]
+)
 def test_a_kill_leaves_no_half_dataset(number, launch, tmp_path):
     flags = "--env=CartPole-v1", f"--policy={HERE}push", "--steps=1000M", f"--out={tmp_path}/log"
     process = launch("-m", "qiln", "record", *flags)

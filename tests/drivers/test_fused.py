@@ -20,7 +20,9 @@ def copied_sizes(program):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("replay", ["prioritized", "uniform"])
+@pytest.mark.parametrize(
+    "replay", ["prioritized", pytest.param("uniform", marks=pytest.mark.thorough)]
+)
 def test_a_chunk_never_copies_the_ring_or_the_trees_leaves(replay):
     config = qiln.Config(**tiny("", replay=replay, replay_capacity=CAPACITY, n_step=3))
     driver = make_job(config).driver([0])

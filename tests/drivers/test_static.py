@@ -87,7 +87,10 @@ def test_the_host_counts_many_rounds_as_the_device_counts_each(rate, period):
 @pytest.mark.parametrize(
     "flags",
     [
-        RATES["two a round"] | {"agent": "c51", "env": "minatar/breakout", "num_seeds": 2},
+        pytest.param(
+            RATES["two a round"] | {"agent": "c51", "env": "minatar/breakout", "num_seeds": 2},
+            marks=pytest.mark.thorough,
+        ),
         RATES["one in three rounds"],
         RATES["a rollout"],
     ],
@@ -109,7 +112,7 @@ def test_the_cpus_form_has_the_questions_that_the_static_one_lacks(monkeypatch):
 @pytest.mark.parametrize(
     "flags",
     [
-        RATES["two a round"],
+        pytest.param(RATES["two a round"], marks=pytest.mark.thorough),
         RATES["one in three rounds"],
         pytest.param(RATES["a rollout"], marks=pytest.mark.thorough),
         pytest.param(HOST | {"steps_per_update": 1.5}, marks=pytest.mark.thorough),

@@ -56,7 +56,7 @@ def scaled(leaf, data, **settings):
 @pytest.mark.parametrize(
     "kwargs",
     [
-        {},
+        pytest.param({}, marks=pytest.mark.thorough),
         {"cues": [0, 1e-7], "bound": "inf"},
         pytest.param({"cues": [0, 1e-7], "bound": 1}, marks=pytest.mark.thorough),
         pytest.param({"cues": [0, 1], "shape": [3, 3, 1]}, marks=pytest.mark.thorough),

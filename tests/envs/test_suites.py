@@ -16,7 +16,7 @@ from tests.support.runs import train
     "env",
     [
         "minigrid:MiniGrid-DoorKey-5x5-v0",
-        "popgym:popgym-RepeatPreviousEasy-v0",
+        pytest.param("popgym:popgym-RepeatPreviousEasy-v0", marks=pytest.mark.thorough),
         pytest.param("highway_env:highway-fast-v0", marks=pytest.mark.thorough),
     ],
 )

@@ -51,7 +51,9 @@ def test_an_endless_episode_is_cut():
         assert (clip.n_frames, clip.size) == (filming.CLIP_STEPS + 1, (width, height))
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "jax/CartPole-v1"])
+@pytest.mark.parametrize(
+    "env", [pytest.param("CartPole-v1", marks=pytest.mark.thorough), "jax/CartPole-v1"]
+)
 def test_the_video_shows_the_first_episode_that_is_scored(env):
     pytest.importorskip("pygame")
     made = fixed(env, eval_episodes=2, eval_epsilon=0.9)
@@ -129,9 +131,11 @@ def test_a_failure_of_ffmpeg_is_noticed(tmp_path):
 @pytest.mark.parametrize(
     ("env", "package", "shape", "name"),
     [
-        ("minatar/breakout", "pgx", (320, 320, 3), "no-op"),
+        pytest.param("minatar/breakout", "pgx", (320, 320, 3), "no-op", marks=pytest.mark.thorough),
         ("ALE/Pong-v5", "ale_py", (210, 160, 3), "noop"),
-        ("Taxi", "pygame", (*taxi.WINDOW_SIZE[::-1], 3), "south"),
+        pytest.param(
+            "Taxi", "pygame", (*taxi.WINDOW_SIZE[::-1], 3), "south", marks=pytest.mark.thorough
+        ),
     ],
 )
 def test_each_suite_is_drawn_with_its_actions_names(env, package, shape, name):

@@ -89,7 +89,13 @@ ONE_BRANCH = spec(vector("b", 2))
     ("old", "new", "flags", "changes"),
     [
         (SMALL, GROWN, {"dueling": True, "noisy": True, "head_sizes": "4", **C51}, {}),
-        (SMALL, GROWN, {"frame_stack": 2, "num_critics": 2}, {"frame_stack": 3}),
+        pytest.param(
+            SMALL,
+            GROWN,
+            {"frame_stack": 2, "num_critics": 2},
+            {"frame_stack": 3},
+            marks=pytest.mark.thorough,
+        ),
         pytest.param(
             SMALL, GROWN, {"hidden_sizes": "", "dueling": True}, {}, marks=pytest.mark.thorough
         ),
@@ -108,8 +114,20 @@ ONE_BRANCH = spec(vector("b", 2))
             {},
             marks=pytest.mark.thorough,
         ),
-        (spec(vector("b", 2, 2, bound=2)), spec(vector("b", 3, 4)), {}, {}),
-        (spec(picture("p", 2)), spec(picture("o", 1), picture("p", 3)), {}, {"frame_stack": 2}),
+        pytest.param(
+            spec(vector("b", 2, 2, bound=2)),
+            spec(vector("b", 3, 4)),
+            {},
+            {},
+            marks=pytest.mark.thorough,
+        ),
+        pytest.param(
+            spec(picture("p", 2)),
+            spec(picture("o", 1), picture("p", 3)),
+            {},
+            {"frame_stack": 2},
+            marks=pytest.mark.thorough,
+        ),
         pytest.param(
             spec(picture("p", 2, codes=3)),
             spec(picture("p", 3, codes=4)),

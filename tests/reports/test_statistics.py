@@ -91,7 +91,7 @@ def coverage(envs, seeds, trials):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seeds", [3, 10])
+@pytest.mark.parametrize("seeds", [3, pytest.param(10, marks=pytest.mark.thorough)])
 def test_intervals_cover_the_truth_about_95_times_in_100(seeds, monkeypatch):
     monkeypatch.setattr(statistics, "RESAMPLES", 400)
     assert coverage(5, seeds, trials=600) == pytest.approx([0.95] * 3, abs=0.04)

@@ -257,7 +257,11 @@ def test_a_stored_file_cannot_name_the_tracked_run(tmp_path):
     ("library", "words"),
     [
         ("raise ConnectionError('No route.')", "ConnectionError: No route."),
-        ("import os; os._exit(3)", "failed, so it may lack some of this run"),
+        pytest.param(
+            "import os; os._exit(3)",
+            "failed, so it may lack some of this run",
+            marks=pytest.mark.thorough,
+        ),
         ("import time; time.sleep(600)", "did not finish within 1 seconds"),
     ],
     ids=["raises", "dies", "hangs"],

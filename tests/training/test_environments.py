@@ -72,7 +72,7 @@ def test_a_built_object_cannot_serve_periodic_evaluation_too(build, num_envs, tm
     ("build", "num_envs"),
     [
         pytest.param(lambda: Licensed, 1, marks=slow),
-        pytest.param(Steady, 1, marks=slow),
+        pytest.param(Steady, 1, marks=thorough),
         (vector, 4),
     ],
 )
@@ -194,7 +194,7 @@ def test_seeds_and_evaluation_have_episodes_of_their_own(tmp_path):
     [
         ("nan_reward", 0, "reward"),
         ("raise", 0, "KeyError: 'gearbox'"),
-        ("sleep", 0, "--env_timeout_seconds"),
+        pytest.param("sleep", 0, "--env_timeout_seconds", marks=pytest.mark.thorough),
         ("die", 1, "died with signal 9"),
     ],
 )

@@ -189,7 +189,7 @@ def test_held_out_scores_are_the_same_on_one_and_four_devices(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("agent", ["cql", "bcq"])
+@pytest.mark.parametrize("agent", ["cql", pytest.param("bcq", marks=pytest.mark.thorough)])
 def test_it_improves_on_the_logger_and_its_return_is_estimated(agent, tmp_path):
     np.savez(data := tmp_path / "log.npz", **logs.corridor_log(LOGGER, episodes=4_000))
     flags = {"agent": agent, "num_actions": 3, "discount": logs.DISCOUNT, "total_steps": 3_000}

@@ -100,7 +100,9 @@ def test_starting_again_keeps_the_log_and_the_best_policy(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["seed_1", "seed_1/checkpoints"])
+@pytest.mark.parametrize(
+    "name", ["seed_1", pytest.param("seed_1/checkpoints", marks=pytest.mark.thorough)]
+)
 def test_a_seed_that_cannot_be_read_does_not_train_again(name, tmp_path):
     train(tmp_path, num_seeds=2)
     dangle(tmp_path / name)

@@ -191,8 +191,13 @@ def test_a_folder_of_any_name_saves_moves_continues_and_loads(
 @pytest.mark.parametrize(
     "flags",
     [
-        {"env": "ALE/Breakout-v5", "num_envs": 2, "batch_size": 2, "steps_per_update": 32},
-        {"env": "LunarLander-v3", "num_envs": 2, "total_steps": 600},
+        pytest.param(
+            {"env": "ALE/Breakout-v5", "num_envs": 2, "batch_size": 2, "steps_per_update": 32},
+            marks=pytest.mark.thorough,
+        ),
+        pytest.param(
+            {"env": "LunarLander-v3", "num_envs": 2, "total_steps": 600}, marks=pytest.mark.thorough
+        ),
         {"env": "CartPole-v1", "agent": "r2d2", "core_size": 4, "sequence_length": 4},
         {"agent": "pqn", "num_envs": 2} | NO_STEADY_REPLAY,
     ],

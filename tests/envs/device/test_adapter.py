@@ -102,7 +102,13 @@ def test_a_mask_in_the_observation_and_actions_that_start_below_zero():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("shape", "skips_branches"), [((1, 1), True), ((3, 1), True), ((1, 3), True), ((1, 1), False)]
+    ("shape", "skips_branches"),
+    [
+        pytest.param((1, 1), True, marks=pytest.mark.thorough),
+        ((3, 1), True),
+        pytest.param((1, 3), True, marks=pytest.mark.thorough),
+        ((1, 1), False),
+    ],
 )
 def test_batches_of_any_size_play_as_single_environments_do(shape, skips_branches):
     env = load(tasks.Cue, delay=1)
