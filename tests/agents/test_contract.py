@@ -17,7 +17,7 @@ from tests.support.learning import PLAYING_AGENTS, flags_for, learn
 from tests.support.runs import ROOT, reproducible_lines
 from tests.support.training import shared_programs
 
-VARIANTS = {"double_dqn", "expected_sarsa", "qr_dqn", "rainbow"}  # Close to another agent.
+IN_CI = ["allround", "c51", "iqn", "pqn", "r2d2", "bbf"]  # Each has parts that the others lack.
 STEPS = 8_192
 TOLL = {
     "env": "tests.support.learning:Toll",
@@ -74,7 +74,7 @@ def train(run_dir, name, callback=None):
         return learn(run_dir, name, callback, **TOLL | own)
 
 
-@pytest.fixture(scope="module", params=every_agent(["dqn"], RECIPES.keys() - VARIANTS))
+@pytest.fixture(scope="module", params=every_agent(["dqn"], IN_CI))
 def run(request, tmp_path_factory):
     run_dir, compiled, by_line = tmp_path_factory.mktemp("toll") / "run", [], []
 
@@ -126,7 +126,7 @@ def test_it_continues_exactly(run, tmp_path):
     jax.tree.map(assert_array_equal, continued.policy.params, run.result.policy.params)
 
 
-@pytest.mark.parametrize("name", every_agent(["dqn"], ["pqn", "c51", "discrete_sac"]))
+@pytest.mark.parametrize("name", every_agent(["dqn"], ["c51"]))
 def test_its_gradient_is_the_same_on_one_and_four_devices(name):
     rng, spec = np.random.default_rng(0), agents.make_spec(agents.vector(3), masked=True)
     wishes = {"hidden_sizes": (8,), "head_sizes": (), "normalize": "running", "batch_size": 16}

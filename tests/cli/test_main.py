@@ -11,7 +11,15 @@ from tests.support.runs import command
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--help"], ["--version"], ["train", "--help"], ["eval", "-h"], ["presets"]]
+    "arguments",
+    [
+        ["train", "--help"],
+        ["presets"],
+        *(
+            pytest.param(x, marks=pytest.mark.thorough)
+            for x in (["--help"], ["--version"], ["eval", "-h"])
+        ),
+    ],
 )
 def test_help_and_version_start_no_back_end(arguments, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "absent")  # Any use of a back end now fails.

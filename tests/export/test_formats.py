@@ -110,9 +110,21 @@ def batched(items):
     return {name: [item[name] for item in items] for name in items[0]}
 
 
+IN_CI = {
+    ".onnx": ("vector", "stacked_pixels", "masked_dict"),
+    ".stablehlo": ("priors", "recurrent", "masked_dict"),
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("ending", FORMATS)
+@pytest.mark.parametrize(
+    ("ending", "case"),
+    [
+        pytest.param(ending, case, marks=[] if case in IN_CI[ending] else pytest.mark.thorough)
+        for ending in FORMATS
+        for case in CASES
+    ],
+)
 def test_a_file_plays_as_the_policy_does_without_qiln(ending, case, tmp_path):
     if ending == ".onnx":
         pytest.importorskip("jax2onnx")

@@ -15,7 +15,7 @@ from tests.support.runs import train
 jumanji = pytest.importorskip("jumanji")
 
 # Nested observations and a time limit; a joint mask; several agents, with a mask for each.
-IN_CI = {"Maze-v0": {"time_limit": 9}, "Minesweeper-v0": {}, "LevelBasedForaging-v0": {}}
+IN_CI = {"Maze-v0": {"time_limit": 9}, "LevelBasedForaging-v0": {}}
 NEEDS_DOWNLOAD, CONTINUOUS = "Sokoban-v0", "SearchAndRescue-v0"
 OTHERS = sorted(jumanji.registered_environments() - {*IN_CI, NEEDS_DOWNLOAD, CONTINUOUS})
 

@@ -65,7 +65,10 @@ def at_random(original, random):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[] if name == "breakout" else pytest.mark.slow) for name in GAMES],
+    [
+        pytest.param(name, marks=[] if name == "breakout" else pytest.mark.thorough)
+        for name in GAMES
+    ],
 )
 def test_lock_step_with_the_original(name):
     assert sum(game.terminal for game in lock_step(name, 2600, at_random)) >= 1
