@@ -32,7 +32,7 @@ def export_policy(
     out: str | os.PathLike[str],
     checkpoint: str | int = "latest",
     *,
-    allow_imports: bool = True,
+    allow_imports: bool | None = None,
     **objects: Any,
 ) -> Export:
     """Writes a run's policy as a file that runs without qiln, once it has passed a check.
@@ -41,8 +41,7 @@ def export_policy(
         run_dir: The run's folder.
         out: A file whose name ends in `.onnx` or `.stablehlo`.
         checkpoint: `"latest"`, `"best"` or a step.
-        allow_imports: If False, a run that names code outside qiln and Gymnasium's registry is
-            refused. Otherwise loading imports the run's parts, which can run any code.
+        allow_imports: Which code the run may name, as for `--allow_imports`.
         **objects: Parts that had no import path in training, such as `torso=MyTorso`.
 
     Raises:
