@@ -231,6 +231,20 @@ def test_the_last_process_commits(tmp_path, order):
         manager.open(4)
 
 
+def test_a_save_ahead_stands_until_every_process_has_written_the_whole(tmp_path):
+    managers = [CheckpointManager(tmp_path, index, 2) for index in (0, 1)]
+    managers[0].save_ahead(4, {}, items(0, ["state_0"]))
+    managers[0].save(4, {}, items(0, ["state_0", "replay_0"]), keep=1)
+    managers[0].wait()
+    assert managers[0].steps() == []
+    managers[1].save_ahead(4, {}, items(1, ["state_1"]))
+    assert managers[0].open(4).items == ["state_0", "state_1"]
+    managers[1].save(4, {}, items(1, ["state_1", "replay_1"]), keep=1)
+    managers[1].wait()
+    assert names(tmp_path) == ["4"] and len(managers[0].open(4).items) == 4
+    managers[0].open(4).verify()
+
+
 def test_processes_that_finish_together_commit_once(tmp_path):
     managers = [CheckpointManager(tmp_path, index, 4) for index in range(4)]
     for step, manager in itertools.product(range(25), managers):

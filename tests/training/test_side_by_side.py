@@ -123,14 +123,18 @@ def test_a_callback_that_raises_loses_no_training(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
-def test_a_signal_saves_every_running_combination_and_starts_no_other(launch, tmp_path):
+@pytest.mark.parametrize("name", ["SIGTERM", pytest.param("SIGHUP", marks=pytest.mark.thorough)])
+def test_a_signal_saves_every_running_combination_and_starts_no_other(name, launch, tmp_path):
+    number = getattr(signal, name)
+    before = signal.signal(number, signal.SIG_DFL)  # The tests may run under `nohup`.
     flags = as_flags(tiny(tmp_path, total_steps=10**9, **HOST))
     sweep = launch("-m", "qiln", "sweep", "--over=seed 0 1 2", "--jobs=2", *flags)
+    signal.signal(number, before)
     logs = [tmp_path / f"seed={seed}/metrics.jsonl" for seed in (0, 1)]
     wait_until(lambda: all(log.exists() and log.stat().st_size for log in logs), sweep)
     for process in (sweep, *child_processes()):  # As a scheduler does.
-        process.send_signal(signal.SIGTERM)
-    assert sweep.communicate()[1].count("Got SIGTERM") == 1 and sweep.returncode == 143
+        process.send_signal(number)
+    assert sweep.communicate()[1].count(f"Got {name}") == 1 and sweep.returncode == 128 + number
     assert all(checkpoint_steps(log.parent) for log in logs) and not (tmp_path / "seed=2").exists()
 
 
