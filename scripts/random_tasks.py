@@ -9,6 +9,7 @@ Scores go to docs/scores/random_tasks.json, from which scripts/results_page.py m
 """
 
 import argparse
+import itertools
 import json
 import tempfile
 from pathlib import Path
@@ -91,7 +92,7 @@ def make_task(seed: int) -> Task:
     spread = random.uniform(0.5, 1, shape) * random.choice([-1, 0, 0, 1], shape)
     if rewards == "late":  # From state 0, a corridor that pays nothing leads to a large prize.
         corridor = [0, *range(states, states + _CORRIDOR[actions] - 1), 0]
-        for state, following in zip(corridor, corridor[1:], strict=False):
+        for state, following in itertools.pairwise(corridor):
             place = state, random.integers(actions)
             transitions[place], termination[place], mean[place] = np.eye(_STATES)[following], 0, 0
         mean[place], spread = 10 ** random.uniform(2, 3), 0 * spread
@@ -137,10 +138,10 @@ class RandomTask(gymnasium.Env):
 
 
 def score(seed: int, **settings: Any) -> float:
-    task, settings = make_task(seed), {"total_steps": STEPS, **settings}
+    task, settings = make_task(seed), {"total_steps": STEPS, "quiet": True, **settings}
     with tempfile.TemporaryDirectory() as folder:
         env = {"env": RandomTask, "env_kwargs": {"seed": seed}}
-        policy = qiln.train(qiln.Config(**env, run_dir=folder, quiet=True, **settings)).policy
+        policy = qiln.train(qiln.Config(**env, run_dir=folder, **settings)).policy
         return task.gap_closed([policy.act(task.observe(state)) for state in range(_STATES)])
 
 

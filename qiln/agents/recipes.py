@@ -16,9 +16,7 @@ _OFFLINE = {
     "log_every": 2_000,
     "eval_every": 10_000,
 }
-_OFFLINE_DQN = _OFFLINE | {"double": True, "distance": "huber", "target_period_updates": 200}
-# Random play may meet only a task's small costs, and scaling those up would drown the exploration.
-_RARE_REWARDS = {"reward_scale": 1.0}
+_OFFLINE_DQN = _OFFLINE | {"double": True, "target_period_updates": 200}
 
 RECIPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
     {
@@ -34,7 +32,6 @@ RECIPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
             "n_step": 8,
             "dueling": True,
             "layer_norm": True,
-            "distance": "huber",
             "epsilon_end": 0.01,
         },
         "dqn": {},
@@ -62,7 +59,6 @@ RECIPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
             "returns": "rollout_lambda",
             "target_period_updates": 0,
             "layer_norm": True,
-            "distance": "squared",
             "optimizer": "radam",
             "num_envs": 32,
             "batch_size": 64,
@@ -76,12 +72,9 @@ RECIPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
             "n_step": 5,
             "double": True,
             "dueling": True,
-            "distance": "squared",
-            "value_rescaling": True,
             "clip_rewards": False,
             "priority_source": "td_error",
             "priority_exponent": 0.9,
-            "importance_exponent": 0.6,
             "epsilon_end": 0.4,
             "epsilon_spread": 7.0,
         },
@@ -111,7 +104,6 @@ RECIPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
             "log_every": 5_000,
         },
         "bootstrapped_dqn": {
-            **_RARE_REWARDS,
             "num_critics": 10,
             "critics": "independent",
             "prior_scale": 5.0,
@@ -123,7 +115,6 @@ RECIPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
             "target_period_updates": 10,
         },
         "rnd": {
-            **_RARE_REWARDS,
             "rnd_weight": 0.02,
             # A wasted step must cost more than the values' noise, or the greedy policy dithers.
             "discount": 0.95,
@@ -162,7 +153,6 @@ RECIPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
             "l2_weight": 1e-5,
             "priority_source": "td_error",
             "priority_exponent": 0.4,
-            "importance_exponent": 0.6,
             "epsilon_start": 0.01,
             "epsilon_end": 0.01,
             "epsilon_steps": 0,

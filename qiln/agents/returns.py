@@ -45,9 +45,12 @@ class Return(abc.ABC):
     Attributes:
         needs_means: Whether its targets are expected values. If so, it is refused together with
             a value model that backs up whole distributions.
+        scaled_extras: The keys of `extras` that hold values. When the reward scale changes, the
+            stored ones change with it.
     """
 
     needs_means: ClassVar[bool] = True
+    scaled_extras: ClassVar[tuple[str, ...]] = ()
 
     @property
     def reach(self) -> int:
@@ -214,6 +217,8 @@ class RolloutLambda(Lambda):
 
     Gallici et al. (2024), "Simplifying Deep Temporal Difference Learning".
     """
+
+    scaled_extras: ClassVar[tuple[str, ...]] = ("value", "target")
 
     def extras(self, now: Estimates, probabilities: Array) -> Extras:
         return {"value": policies.best_value(now.online, now.mask).mean(), "target": jnp.zeros(())}

@@ -67,7 +67,7 @@ class AgentSettings:
     discount: float = setting(0.99, "The discount factor, gamma.", FRACTION)
     reward_scale: float | None = setting(
         None,
-        "The learner multiplies rewards by this. auto picks it from random play.",
+        "The learner multiplies rewards by this. auto keeps the rewards in replay about 1 in size.",
         POSITIVE,
     )
     clip_rewards: bool = setting(False, "Clip the learner's scaled rewards to [-1, 1].")
@@ -127,7 +127,9 @@ class AgentSettings:
         OPTIMIZERS, "How gradients change the parameters."
     )
     max_grad_norm: float = setting(
-        10.0, "Clip gradients to this global norm; 0 turns clipping off.", NOT_NEGATIVE
+        0.0,
+        "Clip gradients to this global norm, which discounts rare large rewards; 0 does not clip.",
+        NOT_NEGATIVE,
     )
     target_period_updates: int = setting(
         100,
@@ -177,6 +179,11 @@ class AgentSettings:
     def is_offline(self) -> bool:
         """Whether it learns from logged data alone."""
         return self.data_share == 1
+
+    @property
+    def seeks_novelty(self) -> bool:
+        """Whether it explores by raising the values of what it has not seen."""
+        return bool(self.network.prior_scale or self.distillation.rnd_weight)
 
     @property
     def logged_items(self) -> int:

@@ -30,6 +30,11 @@ class ValueModel(abc.ABC):
         """The number of outputs for each action."""
         return 1
 
+    @property
+    def has_mean_loss(self) -> bool:
+        """Whether the mean of the outputs learns from a loss of its own."""
+        return False
+
     def queries(self, key: Array | None) -> Array | None:
         """Quantile fractions (taus) `[width]` to feed to the network, as in IQN, or None.
 
@@ -61,7 +66,10 @@ class ValueModel(abc.ABC):
 class Scalar(ValueModel):
     """DQN's expected return (Mnih et al., 2015)."""
 
-    distance: Literal["huber", "squared"] = setting("squared", "The loss of a TD error.")
+    distance: Literal["huber", "squared"] = setting(
+        "squared",
+        "The loss of a TD error. Only squared learns the mean; huber discounts large errors.",
+    )
     huber_delta: float = setting(
         1.0,
         "The error at which the Huber loss turns linear.",
@@ -78,16 +86,20 @@ class Scalar(ValueModel):
 
 @dataclasses.dataclass(frozen=True)
 class OnSupport(ValueModel):
-    """Logits over evenly spaced returns, trained by cross-entropy."""
+    """Logits over evenly spaced returns, trained by cross-entropy.
+
+    A support that widens is state of the learner. The methods here then work on one from -1 to 1,
+    and the engine converts returns to and from that.
+    """
 
     num_atoms: int = setting(51, "The number of atoms in the support.", between(2, 2_001))
     v_min: float | None = setting(
         None,
-        "The lowest return of the support, in scaled units. auto estimates it from random play.",
+        "The lowest return of the support. auto moves it down whenever returns are cut off.",
     )
     v_max: float | None = setting(
         None,
-        "The highest return of the support, in scaled units. auto estimates it from random play.",
+        "The highest return of the support. auto moves it up whenever returns are cut off.",
     )
 
     def __post_init__(self) -> None:
@@ -99,8 +111,13 @@ class OnSupport(ValueModel):
         return self.num_atoms
 
     @property
+    def widens(self) -> bool:
+        return self.v_min is None or self.v_max is None
+
+    @property
     def bounds(self) -> tuple[float, float]:
-        assert self.v_min is not None and self.v_max is not None, "the support is not resolved"
+        if self.v_min is None or self.v_max is None:
+            return -1.0, 1.0
         return self.v_min, self.v_max
 
     @property
@@ -116,6 +133,12 @@ class OnSupport(ValueModel):
 
     def loss(self, outputs: Array, target: Atoms, taus: Array | None) -> Array:
         return jnp.asarray(optax.softmax_cross_entropy(outputs, self.project(target)))
+
+    def cut_off(self, target: Atoms) -> Array:
+        """How far the lower edge raises the target's mean, and the upper lowers it: `[2]`."""
+        low, high = self.bounds
+        beyond = jnp.stack([low - target.locations, target.locations - high])
+        return (beyond.clip(min=0) * target.weights).sum(-1)
 
     def diagnostics(self, target: Atoms) -> dict[str, Array]:
         low, high = self.bounds
@@ -152,6 +175,11 @@ class Histogram(OnSupport):
         deviation = self.histogram_sigma * (high - low) / (self.num_atoms - 1)
         return losses.project_gaussian(target.mean, deviation, self.support)
 
+    def cut_off(self, target: Atoms) -> Array:
+        """An edge also cuts the Gaussian around a target that lies within the support."""
+        raised = self.project(target) @ self.support - target.mean
+        return jnp.stack([raised, -raised]).clip(min=0)
+
 
 @dataclasses.dataclass(frozen=True)
 class Quantiles(ValueModel):
@@ -165,10 +193,20 @@ class Quantiles(ValueModel):
     huber_delta: float = setting(
         1.0, "The error at which the Huber loss turns linear.", NOT_NEGATIVE
     )
+    exact_mean: bool = setting(
+        True,
+        "The quantiles' mean learns from the squared error, so that rare rewards count in full. "
+        "If false, it follows from quantile regression, as in the papers.",
+        in_older_runs=False,
+    )
 
     @property
     def width(self) -> int:
         return self.num_quantiles
+
+    @property
+    def has_mean_loss(self) -> bool:
+        return self.exact_mean
 
     @property
     def midpoints(self) -> Array:
@@ -180,7 +218,13 @@ class Quantiles(ValueModel):
 
     def loss(self, outputs: Array, target: Atoms, taus: Array | None) -> Array:
         taus = self.midpoints if taus is None else taus
-        return losses.quantile_loss(outputs, taus, target.locations, self.huber_delta)
+        if not self.exact_mean:
+            return losses.quantile_loss(outputs, taus, target.locations, self.huber_delta)
+        # Quantile regression moves the quantiles apart, and only the squared error moves them all.
+        mean = outputs.mean()
+        around_mean = outputs - mean + jax.lax.stop_gradient(mean)
+        spread = losses.quantile_loss(around_mean, taus, target.locations, self.huber_delta)
+        return spread + self.width / 2 * losses.squared(target.mean - mean)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,7 +232,11 @@ class ImplicitQuantiles(Quantiles):
     """IQN's returns at random quantile fractions (Dabney, Ostrovski, Silver and Munos, 2018)."""
 
     def queries(self, key: Array | None) -> Array:
-        return self.midpoints if key is None else jax.random.uniform(key, (self.num_quantiles,))
+        if key is None:
+            return self.midpoints
+        taus = jax.random.uniform(key, (self.num_quantiles,))
+        # One fraction in each stratum keeps the quantiles' own mean, which is taken out, steady.
+        return self.midpoints + (taus - 0.5) / self.num_quantiles if self.exact_mean else taus
 
 
 VALUE_MODELS = {
@@ -199,4 +247,4 @@ VALUE_MODELS = {
     "implicit_quantiles": ImplicitQuantiles,
 }
 # These decide how many outputs a network has for each action, and what they mean.
-OUTPUT_FLAGS = frozenset({"value_model", "num_atoms", "num_quantiles"})
+OUTPUT_FLAGS = frozenset({"value_model", "num_atoms", "num_quantiles", "exact_mean"})

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from qiln.configs.presets import preset_paths
+from qiln.configs.presets import is_in_preset
 from qiln.configs.schema import Entry, known_flags
 from qiln.configs.values import as_text
 from qiln.types import Spec
@@ -32,7 +32,7 @@ def warn_of_doubtful_flags(
                 *(entry.locate(name), entry.value, list(values[name])),
             )
     for name, reason in dict(_without_effect(values, spec, on_device)).items():
-        if name not in given or name not in values or _is_from_preset(given[name]):
+        if name not in given or name not in values or is_in_preset(given[name].origin):
             continue
         # A run's `config.flags` sets every flag, most of them to their defaults.
         if (text := as_text(values[name])) != as_text(known_flags()[name].default):
@@ -133,7 +133,3 @@ def _without_effect(
     ]
     for applies, names, reason in rules:
         yield from ((name, reason) for name in names if applies)
-
-
-def _is_from_preset(entry: Entry) -> bool:
-    return entry.origin.partition(".flags, line ")[0] in preset_paths()

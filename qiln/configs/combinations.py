@@ -131,7 +131,10 @@ def _assemble(given: Mapping[str, Entry]) -> Assembly:
     recipe = recipe_of(given)
     # `allround` has priorities only on pictures, which is not known before the environment opens.
     flags = {flag.name for flag in flags_of(Prioritized)} - {x.name for x in flags_of(Uniform)}
-    if plain_name(given.get("agent", Entry("")).value) == "allround" and flags & given.keys():
+    if (
+        plain_name(given.get("agent", Entry(recipe.get("agent"))).value) == "allround"
+        and flags & given.keys()
+    ):
         recipe = {**recipe, "replay": "prioritized"}
     assembly = Assembly(given, {**recipe, **defaults.for_sequences(given, recipe)})
     assembly.build(Settings)

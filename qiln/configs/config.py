@@ -173,7 +173,11 @@ def recipe_of(given: Mapping[str, Entry], spec: Spec | None = None) -> Mapping[s
 
 
 def _recipe_of_agent(given: Mapping[str, Entry], spec: Spec | None) -> Mapping[str, Any]:
-    entry = given.get("agent", Entry("dqn"))
+    if "agent" not in given:
+        data, env = (given.get(name, Entry("")).value for name in ("data", "env"))
+        name = "cql" if as_text(data) and env in ("", None) else known_flags()["agent"].default
+        return {"agent": name, **_recipe_of_agent({**given, "agent": Entry(name)}, spec)}
+    entry = given["agent"]
     if not isinstance(entry.value, str):
         raise UsageError("--agent takes a name, as in --agent=c51 or --agent=module:name.")
     if ":" not in entry.value:

@@ -5,9 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from qiln import losses
 from qiln.agents.recipes import RECIPES
 from qiln.configs.schema import Entry, known_flags, read_value
 from qiln.configs.values import as_text, plain_name
@@ -15,7 +13,6 @@ from qiln.errors import UsageError
 from qiln.networks.pictures import NATURE_MIN_SIDE
 from qiln.types import ObservationLeaf, Spec
 
-SPARSE_SUPPORT = (-10.0, 10.0)
 _SEQUENCE_LENGTH = 16
 _RESET_PERIODS = (4_000, 40_000)  # The shortest and the longest that `bbf` chooses, in updates.
 _UPDATES_ON_PLANES = 15_000  # About how many updates `allround` makes on small pictures.
@@ -25,7 +22,6 @@ _GRIDS = {
     "total_steps": 1_000_000,
     "hidden_sizes": (128,),
     "warmup_steps": 5_000,
-    "distance": "huber",
     "epsilon_steps": 100_000,
     "target_period_updates": 250,
     "log_every": 20_000,
@@ -34,7 +30,6 @@ _GRIDS = {
 _PICTURES = {
     "total_steps": 10_000_000,
     "hidden_sizes": (512,),
-    "distance": "huber",
     "batch_size": 32,
     "warmup_steps": 20_000,
     "steps_per_update": 4.0,
@@ -54,7 +49,6 @@ _BOARDS: dict[str, Any] = {
     "batch_size": 128,
     "steps_per_update": 64.0,
     "learning_rate": 1e-3,
-    "distance": "squared",
     "target_period_updates": 25,
 }
 # Both sides must keep straying, or the policy forgets how to answer any line but its own. A game's
@@ -65,7 +59,6 @@ _ATARI = {
     "clip_rewards": True,
     "replay_capacity": 1_000_000,
     "eval_epsilon": 0.001,
-    "eval_max_steps": 27_000,
     "v_min": -10.0,
     "v_max": 10.0,
 }
@@ -166,49 +159,24 @@ def for_sequences(given: Mapping[str, Entry], base: Mapping[str, Any]) -> dict[s
     return {"sequence_length": _SEQUENCE_LENGTH, "batch_size": batch_size}
 
 
-def reward_scale(rewards: NDArray[Any]) -> float:
-    """Returns the power of ten that makes typical rewards about 1 in size."""
-    typical = np.abs(rewards[rewards != 0]).mean(dtype=float) if rewards.any() else 1.0
-    return 1.0 if 0.1 <= typical <= 10 else float(f"1e{-round(math.log10(typical))}")
-
-
-def support(rewards: NDArray[Any], discount: float, squashed: bool) -> tuple[float, float]:
-    """Estimates bounds on a good policy's returns, from a random policy's scaled rewards."""
-    if not rewards.any():
-        return SPARSE_SUPPORT
-    horizon = min(1 / max(1 - discount, 1e-9), 1_000)
-    gains, costs = np.maximum(rewards, 0).astype(float), np.maximum(-rewards, 0).astype(float)
-    # A good policy may earn far more than a random one, but is unlikely to be penalized more.
-    high = min(gains.max() * horizon, max(4 * gains.mean() * horizon, 20 * gains.max()))
-    low = min(costs.max() * horizon, max(costs.mean() * horizon, 2 * costs.max()))
-    # Random play may have missed every reward of one sign, so leave room on both sides.
-    high, low = max(high, low / 10), max(low, high / 10)
-    bounds = np.array([-low, high])
-    low, high = np.asarray(losses.squash(bounds)) if squashed else bounds  # type: ignore[arg-type]
-    return float(f"{low:.3g}"), float(f"{high:.3g}")
-
-
-def zero_sum_support(outcome: float, values: Mapping[str, Any]) -> tuple[float, float]:
-    """Bounds on the returns of a zero-sum game whose greatest scaled `outcome` is given.
-
-    The margin has room for a soft bootstrap's bonus, and for the Gaussian around a histogram's
-    target. With 51 atoms and no penalty, a win, a draw and a loss each lie on one.
-    """
+def implied_scales(values: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
+    """Replaces `auto` in the reward scale and the support, where other flags leave no choice."""
     low, high = values.get("v_min"), values.get("v_max")
+    implied = {}
+    # Clipping and bounds are meant in the environment's own units.
+    is_fixed = values["clip_rewards"] or low is not None or high is not None
+    if is_fixed and values["reward_scale"] is None:
+        implied["reward_scale"] = 1.0
+    if spec.game != "zero_sum":
+        return implied
     if (low is not None and low >= 0) or (high is not None and high <= 0):
         raise UsageError(
             "In a zero-sum game a loss is worth as much below 0 as a win is above, so --v_min must "
             "be negative and --v_max positive."
         )
     if low or high:
-        return low or -high, high or -low  # type: ignore[operator]
-    # These two bootstraps push a bad move's value below that of a loss.
-    weight = values.get("advantage_weight", 0)
-    penalty = 2 * outcome * weight / (1 - weight)
-    penalty -= values.get("munchausen_scale", 0) * values.get("munchausen_floor", 0)
-    bounds = np.array([-outcome - penalty, outcome])
-    low, high = 1.25 * np.asarray(losses.squash(bounds) if values["value_rescaling"] else bounds)  # type: ignore[arg-type]
-    return float(f"{low:.6g}"), float(f"{high:.6g}")
+        implied |= {"v_min": low or -high, "v_max": high or -low}  # type: ignore[operator]
+    return implied
 
 
 def _chosen(given: Mapping[str, Entry], name: str, default: Any) -> Any:

@@ -5,7 +5,6 @@ import logging
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from qiln.agents.bootstraps import Taken
 from qiln.configs.config import GivenData
@@ -116,14 +115,3 @@ def spec_with_logs(settings: Settings, logs: Logs, from_play: Spec | None) -> Sp
     counts = logs.action_counts(~logs.held_out(settings.data.held_out_share))
     unlogged = tuple(np.flatnonzero(counts == 0).tolist())
     return dataclasses.replace(with_logged_ranges(logs), unlogged=unlogged)
-
-
-def rewards_to_scale_by(
-    settings: Settings, logs: Logs, from_play: NDArray[np.float32] | None
-) -> NDArray[np.float32]:
-    if settings.agent.reward_source == "imitation":
-        return np.ones(1, np.float32)
-    logged = np.zeros(1, np.float32) if logs.reward is None else logs.reward[~logs.last]
-    if from_play is None or settings.agent.is_offline:
-        return logged
-    return np.concatenate([from_play, logged])

@@ -10,6 +10,11 @@ def preset_paths() -> dict[str, Path]:
     return dict(sorted((path.stem, path) for path in _FOLDER.glob("*.flags")))
 
 
+def is_in_preset(origin: str) -> bool:
+    """Whether the origin of a flag, such as "taxi.flags, line 3", is one of qiln's presets."""
+    return origin.partition(".flags, line ")[0] in preset_paths()
+
+
 def describe(path: Path) -> str:
     """Returns the first comment line of a flag file."""
     lines = map(str.strip, path.read_text(encoding="utf-8-sig").splitlines())

@@ -2,7 +2,6 @@
 
 1. `read_request` reads the few flags that open the run's folder, the devices and the environment.
 2. `resolve_new` or `resolve_stored` builds all the parts, once.
-3. For a new run, `with_measured` fills in the numbers that come from random play.
 """
 
 import dataclasses
@@ -11,9 +10,6 @@ import json
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from qiln.configs import defaults
 from qiln.configs.assembly import Assembly
@@ -26,6 +22,7 @@ from qiln.configs.config import (
 )
 from qiln.configs.fingerprints import Fingerprint, fingerprint, source_digest
 from qiln.configs.flagfile import format_flag
+from qiln.configs.presets import is_in_preset
 from qiln.configs.run_settings import HardwareSettings, RunSettings, Settings
 from qiln.configs.schema import Entry, Flag, known_flags, read_value, stored_text
 from qiln.configs.values import as_text, is_placeholder, plain_name, with_digest, without_digest
@@ -40,10 +37,13 @@ from qiln.types import Spec
 _logger = logging.getLogger(__name__)
 
 Given = Mapping[str, Entry]
-# A new run replaces `auto` by what it measures in these.
+# A run may store a value in place of `auto` in these, and then keeps it.
 MEASURED = ("reward_scale", "v_min", "v_max", "data_fingerprint", "restart_steps")
-# Presets set these flags only since the first release. A run from before keeps its behaviour.
-_ADDED_TO_PRESETS = ("noop_unit",)
+# A preset may set these flags though it did not when a run began, so the run's own values hold.
+_ADDED_TO_PRESETS = (
+    *("noop_unit", "reward_scale", "v_min", "v_max", "max_grad_norm"),
+    *("importance_exponent", "importance_norm", "exact_mean"),
+)
 
 
 class Request(NamedTuple):
@@ -174,7 +174,7 @@ def resolve_flags(given: Given, base: Mapping[str, Any], is_stored: bool = False
 def resolve_new(
     request: Request, spec: Spec, suite: str, inherited: Mapping[str, Any] | None = None
 ) -> Resolved:
-    """The settings of a new run, in which `with_measured` has yet to replace each `auto`.
+    """The settings of a new run.
 
     The user's flags win over those `inherited` through `--init_from`, those over the recipe's,
     and the recipe's over the defaults for the environment.
@@ -188,7 +188,7 @@ def resolve_new(
         _logger.warning("With the flags that you typed, this run has no use for %s.", dropped)
     warn_of_overridden_parts(given, resolved.values, resolved.flags)
     resolved.require_objects()
-    return resolved
+    return resolved.replace(**defaults.implied_scales(resolved.values, spec))
 
 
 def resolve_stored(given: Given, stored: Mapping[str, Any]) -> tuple[Resolved, list[Change]]:
@@ -196,7 +196,7 @@ def resolve_stored(given: Given, stored: Mapping[str, Any]) -> tuple[Resolved, l
     given = {
         name: entry
         for name, entry in _normalized(given).items()
-        if name in stored or entry.typed or name not in _ADDED_TO_PRESETS
+        if not (name in _ADDED_TO_PRESETS and is_in_preset(entry.origin))
     }
     if "max_resets" in given and _is_auto(given["max_resets"]):
         del given["max_resets"]  # The run has stored the number that `auto` became.
@@ -221,41 +221,6 @@ def resolve_stored(given: Given, stored: Mapping[str, Any]) -> tuple[Resolved, l
         )
     refuse_unused(given, resolved.values)
     return resolved, changes
-
-
-def with_measured(
-    resolved: Resolved, rewards: NDArray[np.float32], outcome: float | None = None
-) -> Resolved:
-    """Replaces `auto` in the reward scale and the support, given the rewards of random play.
-
-    `outcome` is the most that a player can win in a zero-sum game, or 0 if that is unknown.
-    """
-    if outcome is not None and not rewards.any():  # Random play has finished no game but by a draw.
-        rewards = np.array([outcome := outcome or 1.0], np.float32)
-    agent, values = resolved.settings.agent, resolved.values
-    bounds = {name: values[name] for name in ("v_min", "v_max") if name in values}
-    scale = agent.reward_scale
-    if scale is None:
-        is_fixed = agent.clip_rewards or any(bound is not None for bound in bounds.values())
-        scale = 1.0 if is_fixed else defaults.reward_scale(rewards)
-    is_guess = None in bounds.values() or not (bounds or agent.reward_scale or agent.clip_rewards)
-    if is_guess and not rewards.any() and not agent.is_offline:
-        _logger.warning(
-            "Random play met no reward, so qiln assumes that rewards are about 1 in size. If they "
-            "are not, set --reward_scale%s. If training meets none either, try "
-            "--agent=bootstrapped_dqn or --agent=rnd, which seek out what they have not seen.",
-            ", or --v_min and --v_max in place of -10 and 10" if bounds else "",
-        )
-    scaled = np.clip(rewards * scale, -1, 1) if agent.clip_rewards else rewards * scale
-    discount = max(agent.discount, values.get("discount_start") or 0)
-    low, high = defaults.support(scaled, discount, agent.value_rescaling)
-    if outcome is not None:
-        outcome *= float(np.abs(scaled).max() / np.abs(rewards).max())
-        low, high = defaults.zero_sum_support(outcome, values)
-    found = {"v_min": low, "v_max": high}
-    return resolved.replace(
-        reward_scale=scale, **{name: found[name] for name in bounds if bounds[name] is None}
-    )
 
 
 def refuse_placeholder(name: str, value: Any) -> None:

@@ -16,8 +16,9 @@ class RunSettings:
     """What to train, where, and for how long."""
 
     agent: str = setting(
-        "dqn",
-        "The algorithm: a recipe of defaults for other flags. Your own is a dict, as module:name.",
+        "allround",
+        "The algorithm: a recipe of defaults for other flags. Your own is a dict, as module:name. "
+        "With --data and no --env, the default is cql.",
     )
     run_dir: str = setting(
         "",

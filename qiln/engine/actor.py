@@ -11,7 +11,7 @@ from qiln.agents.exploration import sample_action
 from qiln.agents.views import Decision, Estimates, Situation
 from qiln.engine.clock import Keys, blank_key
 from qiln.engine.q_function import QFunction, Variables
-from qiln.engine.rows import blank, env_ranks, make_row
+from qiln.engine.rows import blank, env_ranks, make_row, scale_extras
 from qiln.losses import policies
 from qiln.networks.q_network import Inputs
 from qiln.types import Array, PyTree, TimeStep
@@ -55,7 +55,9 @@ class Actor:
         """Chooses an action in each environment, with exploration."""
         outputs, after = self.forward(variables, state, timestep, keys.fork(0))
         temperature = self.q.settings.bootstrap.temperature_of(variables.params)
-        return self.explore(outputs, after, state.carry, timestep, keys, step, temperature)
+        after, choice = self.explore(outputs, after, state.carry, timestep, keys, step, temperature)
+        extras = scale_extras(self.q, choice.row["extras"], 1 / variables.reward_factor)
+        return after, choice._replace(row=choice.row | {"extras": extras})
 
     def explore(
         self,
@@ -99,8 +101,7 @@ class Actor:
         def explore() -> tuple[ActorState, Choice]:
             state, keys = self.initial_state(num_envs), Keys.spread(blank_key(), num_envs)
             shape = settings.network.num_critics, *self.q.allowed(None, ()).shape
-            width = settings.value_model.width + bool(settings.network.behaviour_threshold)
-            outputs = jnp.zeros((num_envs, *shape, width))
+            outputs = jnp.zeros((num_envs, *shape, self.q.output_width))
             one = jnp.ones(())
             return self.explore(outputs, state, state.carry, timestep, keys, one, one)
 

@@ -147,9 +147,11 @@ class Agent:
         key = state.clock.key(state.seed, Stream.PREPARE)
         replay = self.replay.prepare(state.replay, Keys.spread(key, 1, self.q.axis_name).items[0])
         # Targets that are stored now must count the terms' bonuses, but the ring must not.
-        rows = view_rows(self.q.spec, ring)
+        factor = learner.online.reward_factor
+        rows = view_rows(self.q.spec, ring, factor)
         bonuses = Terms(self.q).reward_bonuses(learner.params, learner.term_states, rows)
-        replay = replay._replace(ring=ring | {"reward": sum(bonuses.values(), ring["reward"])})
+        rewards = sum((bonus / factor for bonus in bonuses.values()), ring["reward"])
+        replay = replay._replace(ring=ring | {"reward": rewards})
         replay = settings.returns.prepare(replay, self.plan.period, settings.discount)
         return state._replace(replay=replay._replace(ring=replay.ring | {"reward": ring["reward"]}))
 
@@ -170,7 +172,7 @@ class Agent:
         self, learner: LearnerState, row: dict[str, Any]
     ) -> tuple[LearnerState, dict[str, Any]]:
         """Lets the terms observe a new row, and add their fields to it."""
-        rows = view_rows(self.q.spec, row)
+        rows = view_rows(self.q.spec, row, learner.online.reward_factor)
         states, fields = Terms(self.q).observe(learner.params, learner.term_states, rows)
         return learner._replace(term_states=states), row | {"fields": fields}
 

@@ -81,6 +81,7 @@ class Learner:
         if isinstance(optimizer, optax.GradientTransformation):  # Optax's own ignore the step.
             optimizer = optax.with_extra_args_support(optimizer)
 
+        state = self._follow_rewards(state, batch)
         gradients, outcome, statistics = self.gradient(state, batch, keys, step)
         gradients = clip_by_norm(gradients, outcome.grad_norm, settings.max_grad_norm)
         changes, moments = optimizer.update(gradients, state.optimizer, state.params, step=step)
@@ -90,7 +91,7 @@ class Learner:
             optimizer=moments,
             updates=state.updates + 1,
         )
-        state = self._update_target(state)
+        state = self._update_target(self._follow_targets(state, batch, outcome.scores.cut_off))
         return self._after_update(state, batch, outcome, keys.fork(3).shared, step), outcome
 
     def gradient(
@@ -123,6 +124,41 @@ class Learner:
             term_states = terms.init_states(jax.random.fold_in(key, 1), setup)
         moments = self.q.settings.optimizer.init(online.params | term_params)
         return LearnerState(online, target, moments, jnp.uint32(0), term_params, term_states)
+
+    def _follow_rewards(self, state: LearnerState, batch: Batch) -> LearnerState:
+        """Moves the reward scale before the gradient, which a first huge reward would blow up."""
+        if state.online.reward_scale is None:
+            return state
+        scales = self.q.scales
+        scale = scales.measured(state.online.reward_scale, batch.window.reward, batch.draw.weight)
+        target = state.target and scales.rescaled(state.target, scale)
+        return state._replace(online=scales.rescaled(state.online, scale), target=target)
+
+    def _follow_targets(
+        self, state: LearnerState, batch: Batch, cut_off: Array | None
+    ) -> LearnerState:
+        """Widens the support if it cut the targets off.
+
+        A target network that is copied keeps the old support until then, and so corrects what
+        widening has changed. One that is averaged must share the online network's.
+        """
+        if cut_off is None or state.online.support is None:
+            return state
+        scales, weights, axis = self.q.scales, batch.draw.weight, self.q.axis_name
+        means = [
+            losses.weighted_mean(x, weights, batch.valid, axis)
+            for x in jnp.unstack(cut_off, axis=2)
+        ]
+        support = scales.wider_support(state.online.support, jnp.stack(means))
+        is_due = (support != state.online.support).any()
+
+        def widened(variables: Variables) -> Variables:
+            after: Variables = when(is_due, lambda x: scales.widened(x, support), variables)
+            return after
+
+        if state.target and self.q.settings.target_step_size < 1:
+            state = state._replace(target=widened(state.target))
+        return state._replace(online=widened(state.online))
 
     def _update_target(self, state: LearnerState) -> LearnerState:
         """Once a period, copies or averages the online network into the target."""

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from qiln import losses
 from qiln.agents.returns import Backup
 from qiln.agents.terms.base import Ahead
+from qiln.agents.value_models import OnSupport
 from qiln.agents.views import Atoms, Estimates, Situation, Transition
 from qiln.engine.batches import Batch
 from qiln.engine.clock import Keys
 from qiln.engine.q_function import ForwardPass, Prediction, QFunction, Variables
+from qiln.engine.rows import scale_extras
 from qiln.engine.terms import ByTerm, Steps, Terms
 from qiln.errors import UsageError
 from qiln.losses import policies
@@ -28,6 +30,7 @@ class Scores(NamedTuple):
     error: Array  # The absolute TD error, in the units of the network's outputs.
     diagnostics: dict[str, Array]
     term_metrics: dict[str, dict[str, Array]]  # By term.
+    cut_off: Array | None = None  # [batch, length, 2], as a share of a support that widens
 
 
 class Predictions(NamedTuple):
@@ -56,6 +59,7 @@ class Objective:
         """Returns the loss `[]`, and beside it the scores and the network's new statistics."""
         by_online, forward = self.predict(online, batch, keys.fork(0), training=True)
         by_target, _ = self.predict(jax.lax.stop_gradient(target), batch, keys.fork(1))
+        batch = self._scaled(batch, online.reward_factor)
         batch, bonuses = self._add_bonuses(online.params, term_states, batch)
         supported = self.q.supported(by_online.later.outputs, batch.later.mask)
         batch = batch._replace(later=batch.later._replace(mask=supported))
@@ -72,7 +76,8 @@ class Objective:
         total = sum(used[1:], used[0]) if used else 0 * scores.error
         loss = losses.weighted_mean(total, batch.draw.weight, batch.valid, self.q.axis_name)
         sown = {f"network/{name}": jnp.full_like(total, x) for name, x in forward.metrics.items()}
-        scores = scores._replace(diagnostics=scores.diagnostics | bonuses | sown)
+        diagnostics = _with_scales(scores.diagnostics, online)
+        scores = scores._replace(diagnostics=diagnostics | bonuses | sown)
         return loss, (scores, forward.statistics)
 
     def predict(
@@ -97,6 +102,13 @@ class Objective:
         later = jax.tree.map(lambda x: jax.vmap(lambda x, i: x[i])(x, batch.later_rows), whole)
         ahead = jax.tree.map(lambda x: x[:, 1 : length + lookahead], whole) if lookahead else None
         return Predictions(now, later, ahead), forward
+
+    def _scaled(self, batch: Batch, factor: Array | float) -> Batch:
+        """The batch in the learner's units."""
+        extras = scale_extras(self.q, batch.window.extras, factor)
+        window = batch.window._replace(reward=factor * batch.window.reward, extras=extras)
+        rows = batch.rows and batch.rows._replace(reward=factor * batch.rows.reward)
+        return batch._replace(window=window, rows=rows)
 
     def _add_bonuses(
         self, params: PyTree, term_states: ByTerm, batch: Batch
@@ -174,17 +186,32 @@ class Objective:
 
     def _score_step(self, online: Prediction, action: Array, target: Atoms) -> Scores:
         model = self.q.settings.value_model
-        squashed = target._replace(locations=self.q.squash(target.locations))
+        wanted = self.q.as_outputs(target, online.outputs[0, 0, 0])
         taken = policies.select(online.outputs.swapaxes(-1, -2), action[:, None])
         loss = jax.vmap(model.loss, (0, None, None))
         outputs = jax.lax.collapse(self.q.value_outputs(taken), 0, 2)
-        td_loss = loss(outputs, squashed, online.taus).mean()
+        td_loss = loss(outputs, wanted, online.taus).mean()
 
         value = self.q.read(taken).mean  # [critics, branches]
         error = jnp.abs(self.q.squash(target.mean) - self.q.squash(value)).mean()
-        diagnostics = {"q": value.mean(), "target": target.mean, **model.diagnostics(squashed)}
+        diagnostics = {"q": value.mean(), "target": target.mean, **model.diagnostics(wanted)}
         diagnostics["td_error"] = target.mean - value.mean()
-        return Scores({"td": td_loss}, error, diagnostics, {})
+        # The value model's own support is 2 wide.
+        cut_off = (
+            model.cut_off(wanted) / 2 if isinstance(model, OnSupport) and model.widens else None
+        )
+        return Scores({"td": td_loss}, error, diagnostics, {}, cut_off)
+
+
+def _with_scales(diagnostics: dict[str, Array], online: Variables) -> dict[str, Array]:
+    """Adds the scales that move, and undoes the reward scale so that no curve jumps with it."""
+    factor, scales = online.reward_factor, {}
+    if online.reward_scale is not None:
+        scales["reward_scale"] = factor
+    if online.support is not None:
+        scales["v_min"], scales["v_max"] = online.support / factor
+    unscaled = {name: diagnostics[name] / factor for name in ("q", "target", "td_error")}
+    return diagnostics | unscaled | {x: jnp.full_like(unscaled["q"], y) for x, y in scales.items()}
 
 
 def _as_lone_critics(predictions: Predictions) -> Predictions:
@@ -203,4 +230,5 @@ def _with_terms(
             for name in known.keys() & new.keys():
                 raise UsageError(f"--terms: {term} gives {name!r}, and that name is taken.")
             known.update(new)
-    return Scores(dict(sorted(all_losses.items())), scores.error, diagnostics, metrics)
+    all_losses = dict(sorted(all_losses.items()))
+    return scores._replace(losses=all_losses, diagnostics=diagnostics, term_metrics=metrics)

@@ -10,18 +10,16 @@ from flax import traverse_util
 
 from qiln import losses
 from qiln.agents.settings import AgentSettings
+from qiln.agents.value_models import OnSupport
 from qiln.agents.views import Atoms
 from qiln.engine.clock import Keys
+from qiln.engine.scales import Scales
+from qiln.engine.scales import Variables as Variables
 from qiln.losses import policies
 from qiln.networks.heads import split_branches
 from qiln.networks.modules import METRICS
 from qiln.networks.q_network import PRIORS, Inputs, QNetwork
 from qiln.types import Array, Axis, PyTree, Spec
-
-
-class Variables(NamedTuple):
-    params: PyTree  # The network's are under "network".
-    statistics: PyTree  # Flax's other collections: tracked, not trained.
 
 
 class Prediction(NamedTuple):
@@ -39,7 +37,11 @@ class ForwardPass(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class QFunction:
-    """Values are in the learner's units: scaled, and never squashed."""
+    """Values are in the learner's units: scaled, and never squashed.
+
+    The last axis of outputs holds those of the value model, then a behaviour model's logit if there
+    is one, and then the two bounds of the support if that widens.
+    """
 
     settings: AgentSettings
     spec: Spec
@@ -47,13 +49,27 @@ class QFunction:
 
     @property
     def network(self) -> QNetwork:
-        width = self.settings.value_model.width
-        return QNetwork(self.settings.network, self.spec, width, self.axis_name)
+        network, model = self.settings.network, self.settings.value_model
+        return QNetwork(network, self.spec, model.width, self.axis_name, model.has_mean_loss)
+
+    @property
+    def scales(self) -> Scales:
+        return Scales(self.settings, self.spec, self.axis_name)
+
+    @property
+    def output_width(self) -> int:
+        has_logit = bool(self.settings.network.behaviour_threshold)
+        return self.settings.value_model.width + has_logit + 2 * self._widens
+
+    @property
+    def _widens(self) -> bool:
+        return isinstance(model := self.settings.value_model, OnSupport) and model.widens
 
     def init(self, key: Array, inputs: Inputs, carry: Array | None) -> Variables:
         collections = dict(self.network.init(key, inputs, carry, self._taus(inputs, None)))
         collections.pop(METRICS, None)
-        return Variables({"network": collections.pop("params", {})}, collections)
+        params = {"network": collections.pop("params", {})}
+        return self.scales.started(Variables(params, collections))
 
     def predict(
         self,
@@ -65,6 +81,7 @@ class QFunction:
     ) -> ForwardPass:
         """Runs the network over `[batch, time]`. Without keys, nothing is random."""
         taus, rngs = self._taus(inputs, keys), {}
+        inputs = inputs._replace(reward=inputs.reward * variables.reward_factor)
         if keys is not None:
             rngs = {"noise": keys.shared, "dropout": keys.items[0]}
         (outputs, carry, features), changed = self.network.apply(
@@ -73,22 +90,30 @@ class QFunction:
             rngs=rngs,
             mutable=[*(variables.statistics.keys() - {PRIORS}), METRICS] if training else [],
         )
+        if variables.support is not None:
+            bounds = jnp.broadcast_to(variables.support, (*outputs.shape[:-1], 2))
+            outputs = jnp.concatenate([outputs, bounds], -1)
         changed = dict(changed)
         metrics = _means_by_name(changed.pop(METRICS, {}))
         statistics = variables.statistics | jax.tree.map(self._agree, changed)
         return ForwardPass(Prediction(outputs, taus, features), carry, statistics, metrics)
 
     def value_outputs(self, outputs: Array) -> Array:
-        """The outputs `[..., width]` of the value model, without a behaviour model's logit."""
-        return outputs[..., :-1] if self.settings.network.behaviour_threshold else outputs
+        """The outputs `[..., width]` of the value model alone."""
+        return outputs[..., : self.settings.value_model.width]
 
     def behaviour_logits(self, outputs: Array) -> Array | None:
         """`[..., branches, actions]`, as the mean over the critics."""
-        return outputs[..., -1].mean(-3) if self.settings.network.behaviour_threshold else None
+        if not self.settings.network.behaviour_threshold:
+            return None
+        return outputs[..., self.settings.value_model.width].mean(-3)
 
     def read(self, outputs: Array) -> Atoms:
         """Reads outputs `[..., width]` as distributions of returns."""
         atoms = self.settings.value_model.atoms(self.value_outputs(outputs))
+        if self._widens:
+            middle, reach = _middle_and_reach(outputs)
+            atoms = atoms._replace(locations=middle + reach * atoms.locations)
         if self.settings.value_rescaling:
             return atoms._replace(locations=losses.unsquash(atoms.locations))
         return atoms
@@ -109,11 +134,22 @@ class QFunction:
         return (values * self._critic_weights(values)).sum(-3)
 
     def squash(self, returns: Array) -> Array:
-        """Returns in the units of the network's outputs."""
         return losses.squash(returns) if self.settings.value_rescaling else returns
 
+    def as_outputs(self, returns: Atoms, outputs: Array) -> Atoms:
+        """Undoes `read` for returns `[atoms]`, to score outputs `[width]` against them."""
+        locations = self.squash(returns.locations)
+        if self._widens:
+            middle, reach = _middle_and_reach(jax.lax.stop_gradient(outputs))
+            locations = (locations - middle) / reach
+        return returns._replace(locations=locations)
+
+    def in_reward_units(self, values: Array, variables: Variables) -> Array:
+        """Turns the learner's values into the environment's."""
+        return values / ((self.settings.reward_scale or 1.0) * variables.reward_factor)
+
     def scale_reward(self, reward: Array, is_logged: bool = False) -> Array:
-        """The reward that the learner sees."""
+        """The reward that replay keeps. An automatic scale applies only as it is read."""
         if self.settings.reward_source == "imitation":
             reward = jnp.full_like(reward, is_logged)
         scaled = reward * (self.settings.reward_scale or 1.0)
@@ -163,6 +199,12 @@ class QFunction:
         if jnp.issubdtype(statistic.dtype, jnp.floating):
             return jnp.asarray(jax.lax.pmean(statistic, self.axis_name))
         return jnp.asarray(jax.lax.pmax(statistic, self.axis_name))
+
+
+def _middle_and_reach(outputs: Array) -> tuple[Array, Array]:
+    """The middle `[..., 1]` of the support that outputs end with, and half its width."""
+    low, high = outputs[..., -2:-1], outputs[..., -1:]
+    return (low + high) / 2, (high - low) / 2
 
 
 def _means_by_name(sown: PyTree) -> dict[str, Array]:

@@ -32,7 +32,12 @@ def make_row(
     }
 
 
-def view_rows(spec: Spec, rows: dict[str, Any]) -> Row:
+def scale_extras(q: QFunction, extras: Extras, factor: Array | float) -> Extras:
+    """Converts the values among a row's extras between replay's units and the learner's."""
+    return extras | {name: factor * extras[name] for name in q.settings.returns.scaled_extras}
+
+
+def view_rows(spec: Spec, rows: dict[str, Any], reward_factor: Array | float = 1.0) -> Row:
     """Stored rows `[...]` as terms see them. `fields` holds those of every term, by its name."""
     observation = {
         leaf.name: rows["observation"][leaf.name].reshape(*rows["last"].shape, *leaf.shape)
@@ -40,7 +45,8 @@ def view_rows(spec: Spec, rows: dict[str, Any]) -> Row:
     }
     return Row(
         as_users_see(observation),
-        **{name: rows[name] for name in ("reward", "discount", "first", "last", "action")},
+        reward_factor * rows["reward"],
+        **{name: rows[name] for name in ("discount", "first", "last", "action")},
         fields=rows["fields"],
         is_logged=rows["is_logged"] if "is_logged" in rows else jnp.zeros_like(rows["last"]),
     )

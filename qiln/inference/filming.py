@@ -72,7 +72,7 @@ def scenes(evaluator: Evaluator, variables: Variables, seed: int, steps: int) ->
         for step, moment in enumerate(moments):
             score += float(moment.timestep.reward[0])
             if choices is None or not moment.timestep.last[0]:
-                choices = _choices(evaluator.q.spec, names, moment, read(moment.outputs))
+                choices = _choices(evaluator.q.spec, names, moment, read(variables, moment.outputs))
             else:  # The values of a final state are never learned, so the previous ones stay.
                 choices = choices._replace(chosen=np.zeros(len(names), bool))
             yield Scene(moment.picture, step, score, choices)
@@ -101,14 +101,14 @@ def _record(evaluator: Evaluator, variables: Variables, seed: int, steps: int) -
         yield reel
 
 
-def _read_returns(q: QFunction, outputs: Array) -> Atoms:
+def _read_returns(q: QFunction, variables: Variables, outputs: Array) -> Atoms:
     """Returns each action's return distribution in reward units, or just its mean if that is all
     that the value model learns.
     """
     atoms = q.atoms(outputs)
     if q.settings.value_model.backs_up_means:
         atoms = Atoms(atoms.mean[..., None], jnp.ones_like(atoms.mean[..., None]))
-    return atoms._replace(locations=atoms.locations / (q.settings.reward_scale or 1.0))
+    return atoms._replace(locations=q.in_reward_units(atoms.locations, variables))
 
 
 def _choices(spec: Spec, names: NDArray[np.str_], moment: Moment, atoms: Atoms) -> Choices:

@@ -105,7 +105,7 @@ def decide(
     allowed = q.supported(outputs, q.allowed(timestep.mask, values.shape[:1]))
     action = policies.best_action(values, allowed)
     branches = [values[:, index, :size] for index, size in enumerate(q.spec.action_sizes)]
-    unscaled = jax.numpy.concatenate(branches, -1) / (q.settings.reward_scale or 1.0)
+    unscaled = q.in_reward_units(jax.numpy.concatenate(branches, -1), variables)
     return unscaled, action, actor_state.after(action)
 
 
@@ -113,7 +113,7 @@ def load_policy(
     run_dir: str | os.PathLike[str],
     checkpoint: str | int = "latest",
     *,
-    allow_imports: bool = True,
+    allow_imports: bool | None = None,
     **objects: Any,
 ) -> Policy:
     """Loads a run's policy. It reads no replay and builds no environment.
@@ -121,8 +121,8 @@ def load_policy(
     Args:
         run_dir: The run's folder.
         checkpoint: `"latest"`, `"best"` or a step.
-        allow_imports: If False, a run that names code outside qiln and Gymnasium's registry is
-            refused. Otherwise loading imports the run's parts, which can run any code.
+        allow_imports: Which code the run may name, as for `--allow_imports`. By default that is
+            environments, parts, code in the working folder, and what you have trained with.
         **objects: Parts that had no import path in training, such as `torso=MyTorso`.
     """
     stored = StoredPolicy.load(Path(run_dir), checkpoint, objects, allow_imports)

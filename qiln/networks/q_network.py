@@ -1,7 +1,7 @@
 """The Q-network: encoders, hidden layers, a core and heads, put together."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -14,9 +14,12 @@ from qiln.networks.heads import FractionEmbedding, Head
 from qiln.networks.layers import Dense, activate
 from qiln.networks.modules import METRICS
 from qiln.networks.settings import NetworkSettings
-from qiln.types import Array, Axis, Spec
+from qiln.types import Array, Axis, PyTree, Spec
 
 PRIORS = "priors"  # The collection of variables that never change.
+
+# Gets a dense layer's arrays, and the name of the one whose shift moves all actions' outputs alike.
+LayerChange = Callable[[dict[str, Array], str | None], dict[str, Array]]
 
 
 class Inputs(NamedTuple):
@@ -29,12 +32,16 @@ class Inputs(NamedTuple):
 
 
 class QNetwork(nn.Module):
-    """One or more critics with `width` outputs for each action."""
+    """One or more critics with `width` outputs for each action.
+
+    With `exact_mean`, the outputs for quantile fractions have one mean, whichever those are.
+    """
 
     settings: NetworkSettings
     spec: Spec
     width: int
     axis_name: Axis = ()
+    exact_mean: bool = False
 
     @nn.compact
     def __call__(
@@ -54,7 +61,7 @@ class QNetwork(nn.Module):
         """
         outputs, carries, features = [], [], []
         for index in range(self.settings.num_critics):
-            critic = Critic(self.settings, self.spec, self.width, self.axis_name)
+            critic = Critic(self.settings, self.spec, self.width, self.axis_name, self.exact_mean)
             output, after, feature = critic(
                 inputs, None if carry is None else carry[:, index], taus, training
             )
@@ -77,7 +84,7 @@ class QNetwork(nn.Module):
         settings = dataclasses.replace(self.settings, prior_scale=0.0, core=None, noisy=False)
         if settings.normalize == "running":  # Nothing would ever update a prior's statistics.
             settings = dataclasses.replace(settings, normalize=None)
-        priors = QNetwork(settings, self.spec, self.width, self.axis_name, parent=None)
+        priors = self.copy(settings=settings, parent=None)
 
         def start() -> Any:
             variables = priors.init(self.make_rng("params"), inputs, None, taus)
@@ -94,11 +101,35 @@ def is_early_layer(name: str, layers: Collection[str]) -> bool:
     return kind == "Encoder" or (is_hidden and f"Dense_{int(index) + 1}" in layers)
 
 
+def map_output_layers(
+    change: LayerChange, params: PyTree, settings: NetworkSettings, spec: Spec
+) -> PyTree:
+    """Changes the last layer of each stream of each critic. A user's own head stays as it is."""
+    if settings.head is not None:
+        return params
+    depth, offset = len(settings.head_sizes), "kernel" if _is_table(settings, spec) else "bias"
+    offsets = {f"Dense_{depth}": None if settings.dueling else offset}
+    if settings.dueling:  # The advantages are centred, so only the value stream can shift.
+        offsets[f"Dense_{2 * depth + 1}"] = offset
+
+    def changed(head: PyTree) -> PyTree:
+        return head | {name: change(head[name], offset) for name, offset in offsets.items()}
+
+    return {name: x | {"Head_0": changed(x["Head_0"])} for name, x in params.items()}
+
+
+def _is_table(settings: NetworkSettings, spec: Spec) -> bool:
+    """A linear map of one-hot inputs needs no bias, which would couple its entries."""
+    linear = not (settings.hidden_sizes or settings.head_sizes or settings.torso)
+    return linear and all(leaf.kind == "categorical" for leaf in spec.observations)
+
+
 class Critic(nn.Module):
     settings: NetworkSettings
     spec: Spec
     width: int
     axis_name: Axis
+    exact_mean: bool
 
     @nn.compact
     def __call__(
@@ -119,11 +150,10 @@ class Critic(nn.Module):
 
         features, sizes = x.reshape(batch, time, -1), self.spec.action_sizes
         if taus is None:
-            outputs = Head(settings, sizes, self.width, not self._is_table())(x, training)
+            use_bias = not _is_table(settings, self.spec)
+            outputs = Head(settings, sizes, self.width, use_bias)(x, training)
         else:
-            x = FractionEmbedding(settings)(x, taus.reshape(batch * time, -1))
-            outputs = Head(settings, sizes, 1, use_bias=True)(x, training)
-            outputs = jnp.moveaxis(outputs.reshape(-1, self.width, *outputs.shape[1:3]), 1, -1)
+            outputs = self._at_fractions(x, taus.reshape(batch * time, -1), training)
         if settings.behaviour_threshold:
             plain = dataclasses.replace(settings, dueling=False, noisy=False, head=None)
             logits = Head(plain, sizes, 1, True, name="behaviour")(
@@ -131,6 +161,20 @@ class Critic(nn.Module):
             )
             outputs = jnp.concatenate([outputs, logits], -1)
         return outputs.reshape(batch, time, *outputs.shape[1:]), carry, features
+
+    @nn.nowrap
+    def _at_fractions(self, x: Array, taus: Array, training: bool) -> Array:
+        """Maps features `[batch, features]` to `[batch, branches, actions, width]`."""
+        rows = FractionEmbedding(self.settings)(x, taus).reshape(len(x), self.width, -1)
+        if self.exact_mean:  # The head reads the mean off the features alone.
+            rows = jnp.concatenate([rows, x[:, None]], 1)
+        head = Head(self.settings, self.spec.action_sizes, 1, use_bias=True)
+        outputs = head(jax.lax.collapse(rows, 0, 2), training)
+        outputs = jnp.moveaxis(outputs.reshape(len(x), -1, *outputs.shape[1:3]), 1, -1)
+        if not self.exact_mean:
+            return outputs
+        quantiles, mean = jnp.split(outputs, [self.width], -1)
+        return quantiles - quantiles.mean(-1, keepdims=True) + mean
 
     @nn.nowrap
     def _recent_events(self, inputs: Inputs) -> list[Array]:
@@ -142,10 +186,3 @@ class Critic(nn.Module):
         if self.settings.core_sees_reward:
             events.append(inputs.reward[..., None])
         return [jnp.where(inputs.first[..., None], 0, event) for event in events]
-
-    @nn.nowrap
-    def _is_table(self) -> bool:
-        """A linear map of one-hot inputs needs no bias, which would couple its entries."""
-        settings = self.settings
-        linear = not (settings.hidden_sizes or settings.head_sizes or settings.torso)
-        return linear and all(leaf.kind == "categorical" for leaf in self.spec.observations)

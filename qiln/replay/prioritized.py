@@ -14,6 +14,9 @@ from qiln.settings import FRACTION, NOT_NEGATIVE, Check, Effect, Needs, setting
 from qiln.types import Array, Axis
 
 _FLOOR = 1e-10  # An item whose loss is 0 can still be sampled.
+# Where weights keep their mean, an item of a far lower priority would be sampled very seldom, and
+# then outweigh many batches.
+_LEAST_PRIORITY = 0.03
 
 
 class Priorities(struct.PyTreeNode):
@@ -40,7 +43,16 @@ class Prioritized(SteadySampler):
         needs=Needs("sequence_length", lambda length: length > 1),
     )
     importance_exponent: float = setting(
-        0.5, "An item's importance weight is its probability raised to minus this power.", FRACTION
+        1.0,
+        "An item's importance weight is its probability raised to minus this power. Below 1, rare "
+        "large rewards count for more than they should.",
+        FRACTION,
+    )
+    importance_norm: Literal["mean", "max"] = setting(
+        "mean",
+        "What importance weights are divided by: the mean of the batch's others, or as in the "
+        "paper its largest, which biases the values a little.",
+        in_older_runs="max",
     )
     importance_steps: int = setting(
         0, "Steps over which --importance_exponent rises to 1; 0 keeps it fixed.", NOT_NEGATIVE
@@ -68,11 +80,19 @@ class Prioritized(SteadySampler):
         exponent = self.importance_exponent
         if self.importance_steps:
             exponent = anneal(exponent, 1.0, self.importance_steps, step)
-        # Dividing by the batch's largest weight cancels the total, which leaves this ratio.
-        least = jax.lax.pmin(jnp.where(priorities > 0, priorities, jnp.inf).min(), axis)
+        # Either divisor cancels the total of the priorities, which leaves a ratio of them.
+        least = _LEAST_PRIORITY
+        if self.importance_norm == "max":
+            least = jax.lax.pmin(jnp.where(priorities > 0, priorities, jnp.inf).min(), axis)
         weights = jnp.where(priorities > 0, (least / priorities) ** exponent, 0)
-        env, row = jnp.divmod(slots, state.rows)
-        return Draw(env, row, weights * shard_share(sum_tree.total(state.tree), axis))
+        weights *= shard_share(sum_tree.total(state.tree), axis)
+        if self.importance_norm == "mean":
+            # A divisor that depended on the item itself would bias its weight. The least weight
+            # that an item can have stands in for it, so that a batch of one has a divisor too.
+            others = (jax.lax.psum(weights.sum(), axis) - weights).clip(min=0)
+            others += (least / state.largest[0]) ** exponent
+            weights *= len(keys) * jax.lax.axis_size(axis) / others
+        return Draw(*jnp.divmod(slots, state.rows), weights)
 
     def priorities(
         self, losses: Array, td_errors: Array | None = None, valid: Array | None = None
@@ -91,6 +111,8 @@ class Prioritized(SteadySampler):
     def update_priorities(
         self, state: Priorities, draw: Draw, priorities: Array, axis: Axis
     ) -> Priorities:
+        if self.importance_norm == "mean":
+            priorities = priorities.clip(min=_LEAST_PRIORITY)
         priorities = jnp.where(draw.weight > 0, priorities, 0)
         return state.replace(
             tree=sum_tree.write(state.tree, draw.env * state.rows + draw.row, priorities),

@@ -67,6 +67,11 @@ class SourceRun:
     folder: RunFolder | None = None
     _weights: Variables | None = None
 
+    def __post_init__(self) -> None:
+        is_network = {name: name.startswith(("params/", "statistics/")) for name in self.arrays}
+        self.scales = {name: x for name, x in self.arrays.items() if not is_network[name]}
+        self.arrays = {name: x for name, x in self.arrays.items() if is_network[name]}
+
     @classmethod
     def read(cls, request: Request, run: RunSettings) -> Self:
         name, given = run.init_from, request.given.get("init_from", Entry("")).value
@@ -93,6 +98,8 @@ class SourceRun:
         for name in _OUTPUTS:  # A user's own one is a way to learn, and no part of the network.
             if ":" in (text := as_text(flags.get(name))) or is_placeholder(text):
                 del flags[name]
+        if "num_quantiles" in self.flags:  # A run without this flag learned no exact mean.
+            flags.setdefault("exact_mean", self.flags.get("exact_mean", False))
         self._refuse_untrusted(flags, request)
         for name in _OWN_MODULES:
             part = request.given[name].value if name in request.given else flags.get(name)
@@ -123,9 +130,17 @@ class SourceRun:
         """The first call says what starts afresh, and refuses weights of another network."""
         if self._weights is None:
             like = jax.eval_shape(Actor(q).init, jax.random.key(0))
-            whose = f"The network of --init_from={self.name}"
-            self._weights = unflatten(self._fitted(q, like, resolved), like, whose)
+            network, whose = Variables(*like[:2]), f"The network of --init_from={self.name}"
+            weights = unflatten(self._fitted(q, network, resolved), network, whose)
+            self._weights = self._with_scales(q.scales.started(weights))
         return self._weights
+
+    def _with_scales(self, weights: Variables) -> Variables:
+        """A reward scale or a support that moves in both runs goes on from where it was."""
+        arrays = flatten(weights)
+        arrays |= {name: x for name, x in self.scales.items() if name in arrays}
+        with_scales: Variables = unflatten(arrays, weights, self.name)
+        return with_scales
 
     def warn_of_other_values(self, resolved: Resolved) -> None:
         for difference in self._differences(resolved, _COMPARED):
@@ -145,7 +160,7 @@ class SourceRun:
     def _fitted(self, q: QFunction, like: Variables, resolved: Resolved) -> Arrays:
         def fresh() -> Arrays:
             # With --init_from all seeds start from the same weights, so one key serves them.
-            return flatten(jax.jit(Actor(q).init)(jax.random.key(0)))
+            return flatten(Variables(*jax.jit(Actor(q).init)(jax.random.key(0))[:2]))
 
         if self.spec is None:
             if not jax.tree.leaves(like.statistics):

@@ -21,7 +21,6 @@ from qiln.configs.resolve import (
     refuse_placeholder,
     resolve_new,
     resolve_stored,
-    with_measured,
 )
 from qiln.configs.run_settings import RunSettings, Settings
 from qiln.configs.schema import Entry
@@ -247,14 +246,12 @@ def _new_job(request: Request, folder: RunFolder) -> Job:
     play = None
     if source:
         play = with_horizon(check_environment(source, request.env, options), source, resolved)
-    spec, rewards = (play.spec, play.rewards) if play else (None, None)
+    spec = play.spec if play else None
     if logs:
         resolved = logged.with_data_pinned(resolved, data, logs)
         spec = logged.spec_with_logs(resolved.settings, logs, spec)
-        rewards = logged.rewards_to_scale_by(resolved.settings, logs, rewards)
         warn_of_doubtful_data(logs, resolved.settings.data.held_out_share)
-    assert spec and rewards is not None
-    resolved = with_measured(resolved, rewards, play.greatest_outcome if play else None)
+    assert spec
     if source_run:
         source_run.refuse_other_names(spec, source.playback.action_names if source else ())
         spec = source_run.scale_alike(spec, resolved)

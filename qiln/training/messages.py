@@ -45,9 +45,7 @@ def opening(job: Job, driver: Driver, run_dir: Path) -> str:
     parts += [name.replace("_", " ") for name in _SWITCHES if values.get(name)]
     parts += [as_text(values["core"])] * (values["core"] != "none")
     parts += [as_text(values["exploration"])] * (not settings.agent.is_offline)
-    rewards = f"scaled by {values['reward_scale']:g}" + ", clipped" * values["clip_rewards"]
-    if "v_min" in values:
-        rewards += f"; support {values['v_min']:g} to {values['v_max']:g}"
+    rewards = _scales(values)
     if job.play and job.play.mean_return is not None:
         rewards += f"; a random policy's return is {job.play.mean_return:.4g}"
     elif job.play and job.spec.is_endless:
@@ -106,6 +104,17 @@ def _describe_data(job: Job, driver: Driver, lines: Mapping[str, str]) -> dict[s
         "Agent": lines["Agent"] if agent.td_loss else f"{values['agent']}: no TD loss",
         "Replay": f"{as_text(values['replay'])}, over the data, {size}",
     }
+
+
+def _scales(values: Mapping[str, Any]) -> str:
+    scale = values["reward_scale"]
+    text = "scaled to follow the data" if scale is None else f"scaled by {scale:g}"
+    text += ", clipped" * values["clip_rewards"]
+    if "v_min" not in values:
+        return text
+    if values["v_min"] is None or values["v_max"] is None:
+        return f"{text}; the support widens as needed"
+    return f"{text}; support {values['v_min']:g} to {values['v_max']:g}"
 
 
 def closing(job: Job, result: Result) -> str:

@@ -58,11 +58,16 @@ class RunWriter:
             self._log_settings(self.log, step)
         self.log.write(step, scalars, histograms)
         for tag, flag in _CLIPPED_FLAGS.items():
-            if scalars.get(tag, 0) > _CLIPPED_SHARE_TO_WARN and tag not in self._warned:
+            is_clipped = scalars.get(tag, 0) > _CLIPPED_SHARE_TO_WARN
+            if (
+                is_clipped
+                and self._resolved.values.get(flag) is not None
+                and tag not in self._warned
+            ):
                 self._warned.add(tag)
                 _logger.warning(
                     "%.0f%% of the targets' mass lies beyond --%s=%g, so values are cut off there. "
-                    "Widen the support, or lower --reward_scale.",
+                    "With --v_min and --v_max at auto, the support widens by itself.",
                     *(100 * scalars[tag], flag, self._resolved.values[flag]),
                 )
 

@@ -3,7 +3,6 @@
 import dataclasses
 
 import gymnasium
-import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 
@@ -15,7 +14,7 @@ from qiln.configs.assembly import Assembly
 from qiln.configs.combinations import plan_sweep
 from qiln.configs.config import config_from, given_in
 from qiln.configs.presets import preset_paths
-from qiln.configs.resolve import read_request, resolve_new, resolve_stored, with_measured
+from qiln.configs.resolve import read_request, resolve_new, resolve_stored
 from qiln.configs.schema import Entry
 from qiln.envs.codec import spec_from_spaces
 from qiln.envs.settings import EnvSettings
@@ -35,9 +34,9 @@ class Curious(EXPLORATIONS["epsilon_greedy"]):
 MY_AGENT = {"exploration": f"{__name__}:Curious", "n_step": 4}
 
 
-def resolve(*arguments, rewards=(1.0,)):
+def resolve(*arguments):
     request = read_request(config_from(read_entries(arguments)))
-    return with_measured(resolve_new(request, SPEC, "gymnasium"), np.array(rewards, np.float32))
+    return resolve_new(request, SPEC, "gymnasium")
 
 
 @pytest.fixture
@@ -105,27 +104,68 @@ def test_the_settings_of_your_own_agent_become_flags():
 def test_config_flags_gives_the_same_settings_back(flag, tmp_path, caplog):
     resolved = resolve(flag)
     RunFolder(tmp_path).write_settings(resolved, SPEC, 0)
-    repeated = resolve(f"--flagfile={tmp_path / 'config.flags'}", rewards=(-500.0,))
+    repeated = resolve(f"--flagfile={tmp_path / 'config.flags'}")
     continued, changes = resolve_stored(read_entries([flag]), RunFolder(tmp_path).read_flags())
     assert repeated.settings == continued.settings == resolved.settings
     assert not changes and not caplog.records
 
 
 @pytest.mark.parametrize(
-    ("flags", "rewards", "expected"),
+    ("flags", "expected"),
     [
-        ([], [1_000.0], {"reward_scale": 0.001, "v_max": 100}),
-        ([], [2.0], {"reward_scale": 1, "v_max": 200}),
-        (["--clip_rewards"], [1_000.0], {"reward_scale": 1, "v_max": 100}),
-        (["--v_min=0", "--v_max=5"], [1_000.0], {"reward_scale": 1, "v_min": 0, "v_max": 5}),
-        ([], [0.0], {"reward_scale": 1, "v_min": -10, "v_max": 10}),
+        ([], (None, None, None)),
+        (["--clip_rewards"], (1, None, None)),
+        (["--v_max=5"], (1, None, 5)),
+        (["--v_min=0", "--v_max=5", "--reward_scale=2"], (2, 0, 5)),
     ],
 )
-def test_scale_and_support_follow_from_random_play(flags, rewards, expected, caplog):
-    values = resolve("--agent=c51", *flags, rewards=rewards).values
-    assert {name: values[name] for name in expected} == expected
-    for words in ("met no reward", "--agent=bootstrapped_dqn or --agent=rnd"):
-        assert (words in caplog.text) == (rewards == [0])
+def test_scale_and_support_follow_the_data_unless_a_flag_fixes_the_units(flags, expected):
+    values = resolve("--agent=c51", *flags).values
+    assert (values["reward_scale"], values["v_min"], values["v_max"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "agent"),
+    [([], "allround"), (["--data=a.csv"], "cql"), (["--data=a.csv", "--env=Taxi-v4"], "allround")],
+)
+def test_the_default_agent_suits_where_the_steps_come_from(flags, agent):
+    assert resolve(*flags).settings == resolve(*flags, f"--agent={agent}").settings
+
+
+UNBIASED = {
+    "distance": "squared",
+    "max_grad_norm": 0,
+    "importance_exponent": 1,
+    "importance_norm": "mean",
+    "exact_mean": True,
+    "value_rescaling": False,
+    "clip_rewards": False,
+    "reward_scale": None,
+    "v_min": None,
+    "v_max": None,
+}
+
+
+@pytest.mark.parametrize("agent", RECIPES)
+@pytest.mark.parametrize("shape", [(4,), (10, 10, 4), (84, 84, 3)])
+def test_no_recipe_biases_the_mean(agent, shape):
+    spec = spec_from_spaces(Box(0, 1, shape, "uint8"), Discrete(3))
+    values = resolve_new(read_request(qiln.Config(agent=agent)), spec, "gymnasium").values
+    assert {name: values.get(name, x) for name, x in UNBIASED.items()} == UNBIASED
+
+
+@pytest.mark.parametrize("preset", preset_paths())
+def test_a_preset_states_how_it_weighs_and_clips(preset):
+    stated, values = qiln.Config(preset).settings, resolve(f"--flagfile={preset}").values
+    names = {"agent", "max_grad_norm", "importance_exponent", "importance_norm", "exact_mean"}
+    assert (names | {"v_min", "v_max"}) & values.keys() <= stated.keys()
+
+
+def test_a_preset_continues_a_run_from_before_it_stated_a_flag():
+    stored = resolve("--flagfile=cartpole_c51", "--v_min=-100", "--v_max=10").texts
+    del stored["importance_norm"]
+    continued, changes = resolve_stored(read_entries(["--flagfile=cartpole_c51"]), stored)
+    assert not changes and continued.values["v_min"] == -100
 
 
 @pytest.mark.parametrize(
@@ -151,7 +191,7 @@ def test_replace_leaves_the_first_config_as_it_was():
 
 
 def test_a_job_builds_the_settings_once(tmp_path, monkeypatch, shared_programs):
-    config = qiln.Config(**tiny(tmp_path, agent="c51", num_seeds=2))
+    config = qiln.Config(**tiny(tmp_path, agent="c51", num_seeds=2, v_max=100))
     built, build = [], Assembly.build
     monkeypatch.setattr(Assembly, "build", lambda own, part: built.append(part) or build(own, part))
     settings = make_job(config).alone(1).settings
@@ -179,6 +219,6 @@ def test_rnd_lowers_epsilon_over_a_third_of_the_run(given, steps):
 
 
 def test_a_sweep_of_allround_keeps_the_flags_of_priorities(tmp_path):
-    shared = {"agent": Entry("allround"), "env": Entry("minatar/breakout")}
+    shared = {"env": Entry("minatar/breakout")}
     configs = plan_sweep(["priority_exponent 0.3 0.6"], shared, tmp_path)
     assert [x.settings["priority_exponent"] for x in configs.values()] == [0.3, 0.6]

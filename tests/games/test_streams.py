@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import qiln
-from qiln.configs.resolve import read_request, resolve_new, with_measured
+from qiln.configs.resolve import read_request, resolve_new
 from qiln.envs import games
 from qiln.envs.base import DeviceEnv
 from qiln.envs.checker import check_environment
@@ -171,26 +171,16 @@ def measured(pays, **flags):
     source = open_source(request.env)
     found = check_environment(source, request.env)
     assert found.mean_return is None and not found.returns.sum()
-    resolved = resolve_new(request, source.spec, source.suite)
-    return with_measured(resolved, found.rewards, found.greatest_outcome).values
+    return resolve_new(request, source.spec, source.suite).values
 
 
 @pytest.mark.parametrize(
-    ("pays", "flags", "expected"),
-    [
-        (3, {}, (1, -3.75, 3.75)),
-        (200, {}, (0.01, -2.5, 2.5)),
-        (200, {"clip_rewards": True}, (1, -1.25, 1.25)),
-        (3, {"value_rescaling": True}, (1, -1.25 * 1.003, 1.25 * 1.003)),
-        (0, {}, (1, -1.25, 1.25)),
-        (1, {"v_max": 2}, (1, -2, 2)),
-        (1, {"bootstrap": "advantage"}, (1, -1.25 * 3, 1.25)),  # A gap of 2 is doubled.
-        (1, {"bootstrap": "munchausen"}, (1, -1.25 * 1.9, 1.25)),
-    ],
+    ("flags", "expected"),
+    [({}, [None, None, None]), ({"v_max": 2}, [1, -2, 2]), ({"v_min": -3}, [1, -3, 3])],
 )
-def test_the_support_follows_from_the_outcomes(pays, flags, expected, caplog):
-    values = measured(pays, **flags)
-    assert [values[x] for x in ("reward_scale", "v_min", "v_max")] == pytest.approx(expected)
+def test_one_bound_of_the_support_is_mirrored(flags, expected, caplog):
+    values = measured(200, **flags)
+    assert [values[x] for x in ("reward_scale", "v_min", "v_max")] == expected
     assert not caplog.text
 
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from qiln.replay import Draw, Prioritized, Uniform
 from tests.support.agents import AXIS, SPLIT, on_devices
 
-SQUARE_ROOTS = {"priority_exponent": 0.5, "importance_exponent": 0.5}
+SQUARE_ROOTS = {"priority_exponent": 0.5, "importance_exponent": 0.5, "importance_norm": "max"}
 
 
 def holding(sampler, priorities):
@@ -27,14 +27,36 @@ def weights_by_row(draw):
 
 
 @pytest.mark.parametrize("fan_out", [4, 128])
-def test_shares_and_default_weights(fan_out):
-    draw = draw_from(Prioritized(tree_fan_out=fan_out), [[1, 2, 3]])
+def test_shares_and_the_papers_weights(fan_out):
+    draw = draw_from(Prioritized(tree_fan_out=fan_out, **SQUARE_ROOTS), [[1, 2, 3]])
     assert_allclose(np.bincount(draw.row), [100, 200, 300], atol=1)
     assert_allclose(weights_by_row(draw), [1, 0.707, 0.577], atol=1e-3)
 
 
+@pytest.mark.parametrize("batch_size", [1, 4, 64])
+def test_by_default_every_item_counts_alike_whatever_its_priority(batch_size):
+    sampler, priorities = Prioritized(), np.random.default_rng(0).choice([0.03, 0.3, 3], (1, 3_000))
+
+    def draw(keys):
+        return sampler.sample(holding(sampler, priorities), keys, jnp.float32(0), 0, ())
+
+    keys = jax.random.split(jax.random.key(0), (2**19 // batch_size, batch_size))
+    draws = jax.device_get(jax.jit(jax.vmap(draw))(keys))
+    counted = np.bincount(draws.row.ravel(), draws.weight.ravel(), minlength=3_000)
+    by_priority = [counted[priorities[0] == x].mean() for x in (0.03, 0.3, 3)]
+    assert_allclose(by_priority, np.mean(by_priority), rtol=0.05)
+
+
+def test_by_default_weights_have_a_mean_of_one_and_no_priority_vanishes():
+    sampler = Prioritized()
+    assert_allclose(weights_by_row(draw_from(sampler, [[1, 2, 3]])), [2, 1, 2 / 3], 0.01)
+    draw = Draw(jnp.zeros(2, int), jnp.arange(2), jnp.ones(2))
+    state = sampler.update_priorities(holding(sampler, [[1, 1]]), draw, jnp.array([1e-5, 2]), ())
+    assert_allclose(sampler.to_stored(state)["priorities"], [[0.03, 2]])
+
+
 def test_the_importance_exponent_rises_to_one():
-    sampler = Prioritized(importance_exponent=0.4, importance_steps=100)
+    sampler = Prioritized(importance_exponent=0.4, importance_steps=100, importance_norm="max")
     for step, exponent in [(50, 0.7), (500, 1)]:
         weights = weights_by_row(draw_from(sampler, [[1, 2, 3]], step))
         assert_allclose(weights, np.array([1.0, 2, 3]) ** -exponent, 1e-5)
@@ -52,7 +74,7 @@ def test_a_sequence_mixes_the_maximum_and_mean_of_its_valid_steps():
 
 
 def test_new_items_get_the_largest_priority_ever_seen_on_any_device():
-    sampler = Prioritized()
+    sampler = Prioritized(importance_norm="max")
 
     def rescore_and_admit(priority):
         state, zero = holding(sampler, [[1, 0, 0, 1]]), jnp.zeros(1, int)
