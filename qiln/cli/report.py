@@ -22,7 +22,9 @@ _USAGE = "qiln report DIR... --out=DIR [--flag=value ...]"
 class Options:
     out: str = setting("report", "The folder for the page, the figures and the tables.")
     metric: str = setting(
-        "eval/return", "The logged metric to plot. A run's score is its last value."
+        "",
+        "The logged metric to plot. A run's score is its last value. By default it is eval/return, "
+        "or eval/reward_per_step for a task that never ends.",
     )
     x_axis: Literal["steps", "frames", "seconds"] = setting(
         "steps", "The x axis of the learning curves."
@@ -61,7 +63,7 @@ def run(arguments: Sequence[str]) -> None:
     out = user_path(options.out)
     write_report(analysis, out)
 
-    rows = [("Environment", "Method", "Seeds", f"Last {options.metric} [95% interval]")]
+    rows = [("Environment", "Method", "Seeds", f"Last {analysis.metric} [95% interval]")]
     rows += [
         (one.task, one.method, str(len(one.runs)), describe_estimate(one.score))
         for one in analysis.results

@@ -13,6 +13,7 @@ from qiln.reports.atari import RANDOM_AND_HUMAN
 from qiln.reports.methods import Method, find_methods, natural_order
 from qiln.reports.reading import Run, XAxis, read_runs, some_of
 from qiln.reports.statistics import Estimate, Floats
+from qiln.runs.scores import RETURN_TAG, REWARD_PER_STEP_TAG
 
 ENOUGH_SEEDS = 5
 HUMAN, MIN_MAX = "human-normalized", "min-max normalized"
@@ -34,6 +35,7 @@ class Result(NamedTuple):
     runs: list[Run]
     score: Estimate
     curve: Curve
+    metric: str
 
 
 class Comparison(NamedTuple):
@@ -69,13 +71,20 @@ class Analysis:
 
 def analyze(
     folders: Sequence[str],
-    metric: str = "eval/return",
+    metric: str = "",
     x_axis: XAxis = "steps",
     group_by: Sequence[str] = (),
     baseline: str = "",
 ) -> Analysis:
+    """Without a `metric`, each task is scored by its return, or if endless by its reward a step."""
     notes: list[str] = []
-    methods = find_methods(read_runs(folders, metric, x_axis, notes), group_by, notes)
+    methods = find_methods(read_runs(folders, metric or RETURN_TAG, x_axis, notes), group_by, notes)
+    metrics = {task: metric or RETURN_TAG for method in methods for task in method.tasks}
+    if not metric and (endless := _score_by_the_step(methods)):
+        metrics |= dict.fromkeys(endless, REWARD_PER_STEP_TAG)
+        if len(endless) < len(metrics):
+            notes.append(f"Scored by the reward a step, as they never end: {', '.join(endless)}.")
+    metric = " or ".join(sorted(set(metrics.values())))
     names = list(dict.fromkeys(method.name for method in methods))
     if baseline and baseline not in names:
         raise UsageError(
@@ -83,7 +92,14 @@ def analyze(
             f"The methods are {some_of([repr(name) for name in names], 20)}."
         )
     results = [
-        Result(task, method.name, runs, statistics.mean(_scores(runs)), _mean_curve(runs))
+        Result(
+            task,
+            method.name,
+            runs,
+            statistics.mean(_scores(runs)),
+            _mean_curve(runs),
+            metrics[task],
+        )
         for method in methods
         for task, runs in method.tasks.items()
     ]
@@ -99,6 +115,20 @@ def analyze(
         notes.append(f"Suites are never pooled, and these runs span {', '.join(suites)}.")
     comparisons = _compare(results, baseline)
     return Analysis(metric, x_axis, methods, results, comparisons, aggregates, notes)
+
+
+def _score_by_the_step(methods: Sequence[Method]) -> list[str]:
+    """Rescores the tasks in which no run's evaluation has ended an episode, and returns them."""
+    groups = [(task, runs) for method in methods for task, runs in method.tasks.items()]
+    ending = {task for task, runs in groups for run in runs if run.reward_per_step is None}
+    for task, runs in groups:
+        runs[:] = [
+            run
+            if task in ending or run.reward_per_step is None
+            else dataclasses.replace(run, y=run.reward_per_step)
+            for run in runs
+        ]
+    return sorted({task for task, _ in groups} - ending)
 
 
 def _scores(runs: Sequence[Run]) -> Floats:

@@ -24,7 +24,11 @@ SUITE_FIGURES = ("iqm", "iqm_curves", "profiles", "improvement")
 # The first seven are Okabe and Ito's, which colour-blind readers can tell apart.
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
 _DASHES = ("-", "--", "-.", ":")
-_METRIC_NAMES = {"eval/return": "Evaluation return", "train/return": "Training return"}
+_METRIC_NAMES = {
+    "eval/return": "Evaluation return",
+    "eval/reward_per_step": "Evaluation reward a step",
+    "train/return": "Training return",
+}
 _STYLE: dict[Any, Any] = {
     "font.size": 8,
     "axes.titlesize": 9,
@@ -86,6 +90,7 @@ class _Painter:
         tasks: dict[str, dict[str, Curve]] = {}
         for result in self._analysis.results:
             tasks.setdefault(result.task, {})[result.method] = result.curve
+        metrics = {result.task: result.metric for result in self._analysis.results}
         columns = len(tasks) if len(tasks) <= 3 else math.ceil(math.sqrt(len(tasks)))
         columns = min(columns, 6)
         rows = math.ceil(len(tasks) / columns)
@@ -97,9 +102,8 @@ class _Painter:
             axes.set_title(_wrap(task, int(width * 11)))
             if index + columns < len(tasks):
                 axes.set_xlabel("")
-            if index % columns == 0:
-                metric = self._analysis.metric
-                axes.set_ylabel(_wrap(_METRIC_NAMES.get(metric, metric), 28))
+            if index % columns == 0 or len(set(metrics.values())) > 1:
+                axes.set_ylabel(_wrap(_METRIC_NAMES.get(metrics[task], metrics[task]), 28))
         return figure
 
     def _iqm(self, aggregate: Aggregate) -> Figure:

@@ -23,6 +23,7 @@ from qiln.files import exists, user_path
 from qiln.reports.statistics import Floats
 from qiln.runs.folder import RunFolder
 from qiln.runs.metrics_log import METRICS_NAME
+from qiln.runs.scores import RETURN_TAG, REWARD_PER_STEP_TAG, score_tag
 from qiln.runs.stored_flags import FIRST_RELEASE_FLAGS
 
 XAxis = Literal["steps", "frames", "seconds"]
@@ -48,6 +49,7 @@ class Run:
     is_finished: bool
     x: Floats  # [points], where the metric was logged.
     y: Floats  # [points]
+    reward_per_step: Floats | None  # [points], if the metric is the return and no episode ended.
 
     @property
     def score(self) -> float:
@@ -220,6 +222,20 @@ def _run(
         x = x * kwargs["env_kwargs"].get("frameskip", 4)
     is_finished = last_step >= parse_value(flags.get("total_steps", "0"), int)
     code, score_step = config.code_digests(), int(points[-1]["step"])
+    per_step = None
+    if metric == RETURN_TAG and score_tag(points) == REWARD_PER_STEP_TAG:
+        per_step = np.array([line[REWARD_PER_STEP_TAG] for line in points], float)
     return Run(
-        path, flags, settings, at_default, suite, code, last_step, score_step, is_finished, x, y
+        path,
+        flags,
+        settings,
+        at_default,
+        suite,
+        code,
+        last_step,
+        score_step,
+        is_finished,
+        x,
+        y,
+        per_step,
     )
