@@ -39,7 +39,8 @@ from qiln.engine.agent import Agent, build_agent
 from qiln.engine.clock import UpdateSchedule
 from qiln.engine.q_function import Variables
 from qiln.envs.base import DeviceEnv, HostSource
-from qiln.envs.checker import RandomPlay, check_environment
+from qiln.envs.checker import RandomPlay, check_environment, repeats_itself
+from qiln.envs.host.gym_source import GymSource
 from qiln.envs.sources import open_source
 from qiln.errors import UsageError
 from qiln.imports import fixed_working_directory
@@ -158,9 +159,11 @@ class Job:
                 )
 
     def _to_train(self) -> DeviceEnv | HostSource:
-        assert self.source
-        steps = self.settings.env.restart_steps
-        return self.source.with_restarts(steps) if steps else self.source
+        source, steps = self.source, self.settings.env.restart_steps
+        assert source
+        if isinstance(source, GymSource) and not self.spec.repeats:
+            source = source.without_repeats()
+        return source.with_restarts(steps) if steps else source
 
     def _open_for_evaluation(self, source: DeviceEnv | HostSource) -> DeviceEnv | HostSource:
         settings, eval_source = self.settings, source
@@ -291,6 +294,9 @@ def _continued_job(request: Request, folder: RunFolder) -> Job:
     if settings.env.env or not settings.agent.is_offline:
         source = open_source(settings.env)
         refuse_other_environment(source, spec, "The environment now")
+    if isinstance(source, GymSource) and spec.repeats is None and _will_play(settings, folder):
+        # Older runs did not store what the checker found.
+        spec = dataclasses.replace(spec, repeats=repeats_itself(source))
     logs = logged.read_again(request, settings, spec, source) if settings.agent.data_share else None
     job = Job(resolved, spec, source, changes, None, source_run, saved_devices(folder), logs)
     _refuse_misleading_changes(job, folder)
@@ -305,11 +311,21 @@ def _continued_job(request: Request, folder: RunFolder) -> Job:
     return job
 
 
-def _source_still_needed(request: Request, run: RunSettings, folder: RunFolder) -> SourceRun | None:
-    """The run of `--init_from`, if a seed has no checkpoint of its own yet."""
+def _saved_steps(run: RunSettings, folder: RunFolder) -> list[list[int]]:
+    """The steps of each seed's checkpoints."""
     seeds = range(run.seed, run.seed + run.num_seeds)
     folders = map(folder.of_seed, seeds) if len(seeds) > 1 else [folder]
-    if not run.init_from or all(one.checkpoints.steps() for one in folders):
+    return [one.checkpoints.steps() for one in folders]
+
+
+def _will_play(settings: Settings, folder: RunFolder) -> bool:
+    behind = min(max(steps, default=0) for steps in _saved_steps(settings.run, folder))
+    return behind < settings.run.total_steps and not settings.agent.is_offline
+
+
+def _source_still_needed(request: Request, run: RunSettings, folder: RunFolder) -> SourceRun | None:
+    """The run of `--init_from`, if a seed has no checkpoint of its own yet."""
+    if not run.init_from or all(_saved_steps(run, folder)):
         return None
     if request.run.init_from != run.init_from:
         raise UsageError(
