@@ -40,7 +40,7 @@ _OVERRIDES = (
 class Options:
     run_dir: str = setting("", "The run's folder.")
     checkpoint: str = setting("latest", CHECKPOINT_HELP)
-    allow_imports: bool = setting(True, ALLOW_IMPORTS_HELP)
+    allow_imports: bool | None = setting(None, ALLOW_IMPORTS_HELP)
     seed: int | None = setting(
         None, "Random seed for the episodes; auto uses the run's seed.", between(0, 2**32 - 1)
     )

@@ -45,7 +45,7 @@ class Options:
     episodes: int = setting(0, "How many episodes to record; 0 goes by --steps.", NOT_NEGATIVE)
     run_dir: str = setting("", "The run whose policy plays.")
     checkpoint: str = setting("latest", CHECKPOINT_HELP)
-    allow_imports: bool = setting(True, ALLOW_IMPORTS_HELP)
+    allow_imports: bool | None = setting(None, ALLOW_IMPORTS_HELP)
     policy: str = setting(
         "",
         "In place of a run, your own function from an observation to an action, as module:name. "

@@ -68,6 +68,7 @@ def test_the_defaults_are_the_runs(run):
         ('--eval_env_kwargs={"pay": 3}', "mean_return", 15),
         ('--env_kwargs={"limit": 7}', "mean_return", 7),
         ("--env=tests.support.device_envs:Constant", "mean_return", 5),
+        (f"--env={DRAWN}", "mean_return", 10),  # Its own keywords stay.
         ("--eval_episodes=9", "episodes", 9),
         ("--checkpoint=800", "step", 800),
         ("--checkpoint=best", "step", 1_600),
