@@ -100,7 +100,9 @@ class RunWriter:
         texts, values = self._resolved.texts, self._resolved.values
         log.write_text("settings", "\n".join(format_flag(*flag) for flag in texts.items()), step)
         numbers = {name: values[name] for name in texts if isinstance(values[name], int | float)}
-        log.write_hparams({**texts, **numbers}, ["eval/return", "train/return"])
+        scores = ["return", "reward_per_step"] if values["restart_steps"] else ["return"]
+        tags = [f"{phase}/{score}" for score in scores for phase in ("eval", "train")]
+        log.write_hparams({**texts, **numbers}, tags)
         self._has_logged_settings = True
 
     def _go_back_to(self, step: int) -> None:
