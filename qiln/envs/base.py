@@ -33,7 +33,6 @@ class DeviceEnv(abc.ABC):
     spec: Spec
     suite: Suite
     playback = Playback()
-    greatest_outcome = 0.0  # The most that a player of a zero-sum game can win, if that is known.
     time_limit: int | None = None  # The most steps in an episode, if the environment declares it.
 
     @abc.abstractmethod

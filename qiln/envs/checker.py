@@ -44,7 +44,6 @@ class RandomPlay(NamedTuple):
     spec: Spec  # The environment's, with the range of the data where the bounds do not suit it.
     returns: NDArray[np.float64]  # [episodes], of those that ended.
     episode_length: float  # Their mean length, or 0 if none did.
-    greatest_outcome: float | None = None  # The most to win or lose, in a zero-sum game.
 
 
 def check_environment(
@@ -89,11 +88,10 @@ def check_environment(
     play = RandomPlay(steps.reward[~steps.first], mean_return, speed, spec, returns, length)
     if spec.game != "zero_sum":
         return play
-    returns, greatest = games.outcomes(steps)
-    greatest = max(greatest, source.greatest_outcome if isinstance(source, DeviceEnv) else 0)
+    returns = games.outcomes(steps)
     # From both seats, as in an evaluation against random moves.
     returns = np.concatenate([returns, -returns])
-    return play._replace(mean_return=None, returns=returns, greatest_outcome=greatest)
+    return play._replace(mean_return=None, returns=returns)
 
 
 def repeats_itself(source: HostSource) -> bool:

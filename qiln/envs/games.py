@@ -36,20 +36,18 @@ def refuse_logs(spec: Spec, subject: str) -> None:
         )
 
 
-def outcomes(steps: TimeStep) -> tuple[NDArray[np.float64], float]:
+def outcomes(steps: TimeStep) -> NDArray[np.float64]:
     """Reads the time steps `[time]` of one zero-sum game after another.
 
     Returns:
-        The first player's return `[games]` in each finished game, and the most that any player won
-        or lost from any move on.
+        The first player's return `[games]` in each finished game.
     """
-    returns, greatest, ahead, is_finished = [], 0.0, 0.0, False
+    returns, ahead, is_finished = [], 0.0, False
     for t in reversed(range(len(steps.reward))):
         if steps.last[t]:
             ahead, is_finished = 0.0, True
         if not steps.first[t]:
             ahead = float(steps.reward[t]) + float(steps.discount[t]) * ahead
-            greatest = max(greatest, abs(ahead))
         elif is_finished:
             returns.append(ahead)
-    return np.array(returns[::-1]), greatest
+    return np.array(returns[::-1])

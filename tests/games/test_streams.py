@@ -160,8 +160,8 @@ def test_outcomes_are_summed_for_the_mover():
     # A game of three moves with the second player's twice in a row, and one that is not over.
     first, last = np.eye(6, dtype=bool)[[0, 4]].any(0), np.arange(6) == 3
     rewards, discounts = np.array([0, 1, 2, 3, 0, 4]), np.array([1, -1, 1, 0, 1, -1])
-    returns, greatest = games.outcomes(TimeStep({}, rewards, discounts, first, last))
-    assert (returns.tolist(), greatest) == ([1 - 2 - 3], 5)
+    returns = games.outcomes(TimeStep({}, rewards, discounts, first, last))
+    assert returns.tolist() == [1 - 2 - 3]
 
 
 def measured(pays, **flags):

@@ -39,8 +39,6 @@ class JaxEnvAdapter(DeviceEnv):
         self.playback = Playback.of(env)
         self.spec, self._state_types = inspect_env(env, settings)
         self.time_limit = as_time_limit(env.max_steps)
-        if self.spec.game:
-            self.greatest_outcome = getattr(env, "greatest_outcome", 0.0)
         self._log_info = settings.log_info
         # A CPU gains by skipping the unused side of a `cond`. An accelerator would have to wait
         # for the host to choose the side.

@@ -12,9 +12,6 @@ from qiln.errors import UsageError
 from qiln.imports import import_extra
 from qiln.types import Array, PyTree
 
-# The most that a player can win, where that is not 1. A short random play may not meet it.
-_GREATEST_OUTCOMES = {"backgammon": 3.0, "kuhn_poker": 2.0, "leduc_holdem": 13.0}
-
 
 class PgxEnv(JaxEnv):
     """A game for one player."""
@@ -46,10 +43,6 @@ class PgxEnv(JaxEnv):
 
 class PgxGame(PgxEnv, JaxGame):
     """A game for two. pgx deals out the players' ids anew, so either may move first."""
-
-    def __init__(self, env: Any) -> None:
-        super().__init__(env)
-        self.greatest_outcome = _GREATEST_OUTCOMES.get(env.id, 1.0)
 
     def current_player(self, state: PyTree) -> Any:
         return state.current_player
