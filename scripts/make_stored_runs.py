@@ -2,11 +2,12 @@
 
     python scripts/make_stored_runs.py
 
-It trains with the qiln that Python imports, which `PYTHONPATH` can point to another checkout, and
-writes `tests/release/fixtures/format_<N>.zip` for that qiln's format. Beside each run, a JSON file
-records what that qiln read from the run, and what it gave when it continued a copy.
+It trains with the qiln that Python imports, which `PYTHONPATH` can point to another checkout. The
+runs go into `tests/release/fixtures/format_<N>.zip`, for that qiln's format. Beside each run, a
+JSON file records what that qiln read from the run, and what it gave when it continued a copy.
 
-The file of a released format is never made again, so the script overwrites none.
+A stored run is never made again, so the script only adds those that the archive lacks. Commit
+121693c wrote the runs of format 1, and commit 107a1ae those of format 2.
 """
 
 import contextlib
@@ -23,6 +24,7 @@ from typing import Any
 import numpy as np
 
 import qiln
+from qiln.agents import RECIPES
 
 # These follow the import of qiln, so that this checkout's qiln does not hide another.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -52,8 +54,17 @@ RING = {
     "steps_per_update": 4,
     "target_period_updates": 10,
 }
-# Each run mixes many features, since compiling is most of the time that its tests take.
-RUNS: dict[str, dict[str, Any]] = {
+# Its rewards are large enough to be scaled.
+LAKE = RING | {"env": "FrozenLake-v1", "env_kwargs": {"reward_schedule": [300, -100, 0]}}
+# These leave the loss, the reward scale and the support to the defaults of their version, and they
+# continue from their folders alone.
+PLAIN = {
+    "defaults": LAKE,
+    "categorical": LAKE | {"agent": "c51"},
+    "allround": LAKE | {"agent": "allround"},
+}
+# Each of the others mixes many features, since compiling is most of the time that its tests take.
+RUNS: dict[str, dict[str, Any]] = PLAIN | {
     "seeds": RING
     | {
         "env": "qiln.envs.device.classic:CartPole",
@@ -130,6 +141,8 @@ def episode(env: str) -> list[dict[str, Any]]:
         if env.endswith("Depot"):
             observation = {"level": [time % 2, 2 - time], "order": [time, [3.0 * time]]}
             return {"observation": observation | {"action_mask": [1, 0, 0, 1, 0]}, "reward": 30.0}
+        if env.startswith("FrozenLake"):
+            return {"observation": 4 * time}
         if env.endswith("Catch"):
             return {"observation": picture(time, 5, 2, 1), "mask": [False, False, True]}
         if env.endswith("Lamp"):
@@ -148,7 +161,8 @@ def make(run_dir: Path, settings: dict[str, Any]) -> dict[str, Any]:
     qiln.train(qiln.Config(run_dir=str(run_dir), **settings | classes))
 
     steps, folders = episode(settings["env"]), readings.seed_folders(run_dir)
-    longer = settings | {"total_steps": settings["total_steps"] + MORE_STEPS}
+    repeated = {} if run_dir.name in PLAIN else settings
+    longer = repeated | {"total_steps": settings["total_steps"] + MORE_STEPS}
     flags = [f"--{name}={value}" for name, value in longer.items()]
     with tempfile.TemporaryDirectory() as scratch:
         copy = shutil.copytree(run_dir, Path(scratch, "run"))
@@ -171,18 +185,18 @@ def make(run_dir: Path, settings: dict[str, Any]) -> dict[str, Any]:
 def main() -> None:
     print(f"Training with {Path(qiln.__file__).parent}")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        out = readings.FIXTURES / f"format_{readings.format_of_today(Path('probe'))}.zip"
         for name, settings in RUNS.items():
-            known = make(Path(name), COMMON | settings)
-            Path(f"{name}.json").write_text(json.dumps(known), encoding="utf-8")
-            out = readings.FIXTURES / f"format_{readings.format_version(Path(name))}.zip"
-            if out.exists():
-                sys.exit(f"{out} exists. Delete it first, if its format was never released.")
-            print(f"Made {name}.", flush=True)
-        with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED, compresslevel=9) as archive:
-            for path in sorted(Path().rglob("*")):
-                if path.is_file() and path.name != ".lock":
-                    archive.write(path)
-    print(f"Wrote {out}")
+            with zipfile.ZipFile(out, "a", zipfile.ZIP_DEFLATED, compresslevel=9) as archive:
+                is_offered = name != "allround" or name in RECIPES  # It came with format 2.
+                if f"{name}.json" in archive.namelist() or not is_offered:
+                    continue
+                known = make(Path(name), COMMON | settings)
+                for path in sorted(Path(name).rglob("*")):
+                    if path.is_file() and path.name != ".lock":
+                        archive.write(path)
+                archive.writestr(f"{name}.json", json.dumps(known))
+            print(f"Added {name} to {out}.", flush=True)
 
 
 if __name__ == "__main__":

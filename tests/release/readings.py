@@ -30,8 +30,11 @@ def seed_folders(run_dir):
     return sorted(run_dir.glob("seed_*")) or [run_dir]
 
 
-def format_version(run_dir):
-    manifest = next(seed_folders(run_dir)[0].glob("checkpoints/*/manifest-0.json"))
+def format_of_today(run_dir):
+    """Trains a few steps in `run_dir`, and reads the format of their checkpoint."""
+    settings = {"agent": "dqn", "num_envs": 1, "total_steps": 8, "eval_episodes": 0, "quiet": True}
+    qiln.train(qiln.Config(env="CartPole-v1", run_dir=str(run_dir), num_devices=1, **settings))
+    manifest = next(run_dir.glob("checkpoints/*/manifest-0.json"))
     return json.loads(manifest.read_text(encoding="utf-8"))["format_version"]
 
 

@@ -22,7 +22,7 @@ def test_a_stored_policy_gives_the_values_that_it_gave_then(run_dir, checkpoint)
     assert values == pytest.approx(known["q_values"], rel=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_stored_run_evaluates_and_continues_with_its_replay(run_dir):
     before = log_lines(run_dir)
     assert evaluation(run_dir)["mean_return"] == before[-1]["eval/return"]

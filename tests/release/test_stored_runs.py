@@ -4,26 +4,38 @@
 """
 
 import json
+import re
 import shutil
 import zipfile
 
 import numpy as np
 import pytest
 
-import qiln
 from tests.release import readings
 from tests.release.readings import FIXTURES, command, log_lines, seed_folders
 
 ARCHIVES = sorted(FIXTURES.glob("format_*.zip"))
-RUNS = [
-    pytest.param((archive, path.stem), id=f"{archive.stem}-{path.stem}")
-    for archive in ARCHIVES
-    for path in zipfile.Path(archive).iterdir()
-    if path.suffix == ".json"
-]
+# CI continues more runs of format 1, since their arrays must be migrated.
+CONTINUED_IN_CI = {
+    "format_1": ("defaults", "categorical", "seeds", "recurrent", "own_parts"),
+    "format_2": ("defaults", "categorical", "allround"),
+}
+EXPORTED_IN_CI = {"format_1": ("categorical", "rollout"), "format_2": ("allround",)}
 
 
-@pytest.fixture(params=RUNS)
+def each_run(in_ci=None):
+    """Runs a test on each stored run. With `in_ci`, those are slow, and the others thorough."""
+    cases = []
+    for archive in ARCHIVES:
+        for name in (x.stem for x in zipfile.Path(archive).iterdir() if x.suffix == ".json"):
+            is_in_ci = in_ci and name in in_ci.get(archive.stem, ())
+            mark = pytest.mark.slow if is_in_ci else pytest.mark.thorough
+            label = f"{archive.stem}-{name}"
+            cases.append(pytest.param((archive, name), id=label, marks=mark if in_ci else ()))
+    return pytest.mark.parametrize("stored", cases, indirect=True)
+
+
+@pytest.fixture
 def stored(request, tmp_path):
     """A stored run's folder, and what the version that made it read from it."""
     archive, name = request.param
@@ -39,13 +51,19 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def stored_settings(run_dir):
+    text = (run_dir / "config.flags").read_text(encoding="utf-8")
+    return dict(re.findall(r"^--(\w+)=(.*?)(?: +#.*)?$", text, re.MULTILINE))
+
+
+@each_run()
 def test_a_stored_policy_gives_the_values_that_it_gave_then(stored):
     run_dir, known = stored
     for folder, values in zip(seed_folders(run_dir), known["q_values"], strict=True):
         assert_close(readings.q_values(folder, known["episode"]), values)
 
 
-@pytest.mark.slow
+@each_run(EXPORTED_IN_CI)
 def test_a_stored_run_evaluates_and_exports_as_it_did_and_stays_unchanged(stored, tmp_path):
     run_dir, known = stored
     folder, before = seed_folders(run_dir)[-1], contents(run_dir)
@@ -63,13 +81,16 @@ def test_a_stored_run_evaluates_and_exports_as_it_did_and_stays_unchanged(stored
     assert contents(run_dir) == before
 
 
-@pytest.mark.slow
+@each_run(CONTINUED_IN_CI)
 def test_a_stored_run_continues_as_its_own_version_continued_it(stored):
     run_dir, known = stored
     folders = seed_folders(run_dir)
-    before = [log_lines(folder) for folder in folders]
+    before, settings = [log_lines(folder) for folder in folders], stored_settings(run_dir)
     _, stderr = command("train", f"--run_dir={run_dir}", *known["continuing_flags"])
     assert "did not repeat" not in stderr
+    del settings["total_steps"]
+    now = stored_settings(run_dir)
+    assert {name: now.get(name, value) for name, value in settings.items()} == settings
 
     # Noisy layers learn other values under a release of JAX that draws other normals.
     is_comparable = known["normals"] in (None, pytest.approx(readings.some_normals(), abs=1e-5))
@@ -98,9 +119,7 @@ def test_a_report_gives_the_scores_of_stored_runs(archive, tmp_path):
 
 @pytest.mark.slow
 def test_the_format_of_today_and_each_before_it_have_stored_runs(tmp_path):
-    settings = {"num_envs": 1, "total_steps": 8, "eval_episodes": 0, "quiet": True}
-    qiln.train(qiln.Config(env="CartPole-v1", run_dir=str(tmp_path), **settings))
-    formats = range(1, readings.format_version(tmp_path) + 1)
+    formats = range(1, readings.format_of_today(tmp_path) + 1)
     assert {archive.name for archive in ARCHIVES} == {f"format_{n}.zip" for n in formats}, (
         "Run scripts/make_stored_runs.py."
     )

@@ -184,21 +184,9 @@ AGENT = {
 }
 
 
-class Screen(gymnasium.Env):
-    """The smallest picture that counts as a large one, with a number in `info`."""
-
-    action_space = spaces.Discrete(2)
-    observation_space = spaces.Box(0, 255, (36, 36, 1), np.uint8)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.time = 0
-        return np.zeros((36, 36, 1), np.uint8), {"time": 0}
-
-    def step(self, action):
-        self.time += 1
-        picture = np.full((36, 36, 1), 50 * self.time, np.uint8)
-        return picture, float(action), self.time == 4, False, {"time": self.time}
+class CatchWithInfo(Catch):
+    def info(self, state):
+        return {"time": state["row"]}
 
 
 class Interrupted(Depot):
