@@ -26,6 +26,12 @@ pytest_plugins = ["tests.support.fixtures"]
 
 
 @pytest.fixture(scope="session", autouse=True)
+def state_folder(tmp_path_factory):
+    """Training notes which code is the user's own, and tests must add nothing to those notes."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
     """One cache for all tests and workers, in place of the user's own."""
     folder = tmp_path_factory.getbasetemp()

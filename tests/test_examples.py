@@ -95,7 +95,11 @@ def test_hanabi_learns_to_score(steps, least):
     assert hanabi.main(steps, num_devices=1, eval_episodes=64, quiet=True) > least
 
 
-def test_the_server_plays_an_onnx_policy_with_memory():
+@pytest.mark.parametrize(
+    "folder",
+    ["examples", pytest.param("tests/release/manual/examples", marks=pytest.mark.thorough)],
+)
+def test_the_server_plays_an_onnx_policy_with_memory(folder):
     pytest.importorskip("jax2onnx")
     policy = train("run", frame_stack=2).policy
     assert command("export", "--run_dir=run", "--out=policy.onnx").status == 0
@@ -106,7 +110,7 @@ def test_the_server_plays_an_onnx_policy_with_memory():
         with connection.getresponse() as response:
             return response.status, json.load(response)
 
-    serve = [sys.executable, ROOT / "examples/serve.py", "policy.onnx", "--port=0"]
+    serve = [sys.executable, ROOT / folder / "serve.py", "policy.onnx", "--port=0"]
     with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
         try:
             port, state = int(server.stdout.readline().rpartition(":")[2]), {}
