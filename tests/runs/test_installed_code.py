@@ -53,6 +53,8 @@ def assert_refused(outcome, code):
 @pytest.mark.parametrize(
     "arguments",
     [
+        "eval --run_dir={run}",
+        "record --run_dir={run} --steps=5 --out=new",
         "train --run_dir={run}",
         "train --flagfile={run}/config.flags --run_dir=new",
         "train --flagfile=copied.flags --run_dir=new",
