@@ -9,6 +9,7 @@ import pytest
 
 import qiln
 from qiln.configs.trust import refuse_untrusted_code
+from qiln.export import export_policy
 from tests.support.runs import command, train_command
 from tests.support.training import HOST, contents, copy_of
 
@@ -83,6 +84,11 @@ def test_a_network_from_an_installed_function_is_refused(host_run, tmp_path):
     assert_refused(command("export", f"--run_dir={run_dir}", "--out=a.stablehlo"), "numpy:savetxt")
     assert_refused(command("eval", f"--run_dir={run_dir}", "--data=a.csv"), "numpy:savetxt")
     assert_refused(train_command("new", init_from=run_dir, **HOST), "numpy:savetxt")
+    game = {"env": "tests.support.games:Stones", "eval_opponent": run_dir}
+    assert_refused(train_command("new", **game), "numpy:savetxt")
+    for load in (qiln.load_policy, lambda run: export_policy(run, "a.stablehlo")):
+        with pytest.raises(qiln.UsageError, match="--allow_imports=true"):
+            load(run_dir)
 
 
 def test_a_runs_flags_cannot_vouch_for_themselves(host_run, tmp_path):
