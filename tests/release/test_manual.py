@@ -22,9 +22,9 @@ from tests.release.readings import command, log_lines
 
 MANUAL = Path(__file__).with_name("manual")
 EXAMPLES = "tests.release.manual.examples."
-STEPS = 640
+STEPS = 1_024
 BUDGET = {"total_steps": STEPS, "num_devices": 1, "quiet": True}
-PLAY_BUDGET = {"warmup_steps": 576, "replay_capacity": 4_096, "batch_size": 8}
+PLAY_BUDGET = {"warmup_steps": 896, "replay_capacity": 4_096, "batch_size": 8}
 EVALUATION_BUDGET = {"eval_episodes": 2, "eval_max_steps": 20}
 OTHER_BUDGETS = {"steps": 200, "episodes": 2, "estimate_updates": 100, "video_steps": 5}
 # The parts of a page or an example define these flags.
