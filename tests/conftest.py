@@ -14,7 +14,7 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 # and end the process when they meet its flag.
 if version("jaxlib").startswith("0.10."):
     os.environ.setdefault(
-        "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true"
+        "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     )
 # Importing and tracing create many objects but little garbage.
 gc.set_threshold(100_000, 20, 100)
@@ -23,6 +23,10 @@ import jax  # noqa: E402
 import pytest  # noqa: E402
 
 pytest_plugins = ["tests.support.fixtures"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else each full collection would walk all that the tests have imported.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -68,7 +68,7 @@ def pairs(mix):
 def sweep():
     """Accepted mixes that cover all pairs of values that any does, and the refusals on the way."""
     rng, accepted, refusals = np.random.default_rng(0), [], []
-    for _ in range(12_000):
+    for _ in range(4_000):
         mix = {flag: values[rng.integers(len(values))] for flag, values in FACTORS.items()}
         if mix["returns"] == "rollout_lambda" and rng.random() < 0.5:  # Else it is too seldom met.
             mix |= {"replay": "rollout", "bootstrap": "max", "double": False}

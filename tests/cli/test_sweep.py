@@ -34,6 +34,7 @@ def trained(monkeypatch):
 
     monkeypatch.setattr(importlib.import_module("qiln.training.train"), "train", train)
     monkeypatch.setattr("qiln.training.job.make_job", lambda config: SimpleNamespace(state_bytes=0))
+    monkeypatch.setattr("gc.collect", lambda: 0)  # It takes seconds here, and there is no replay.
     return calls
 
 

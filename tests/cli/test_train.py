@@ -30,7 +30,7 @@ def refusal(*flags):
         ([*SMALL, "--total_steps=0"], "--total_steps must be above 0"),
         ([*SMALL, "--total_steps"], "--total_steps needs a value"),
         ([*SMALL, "--agent=rainbw"], "Did you mean rainbow?"),
-        ([*SMALL, "--num_atoms=11"], "--num_atoms has no use with --agent=dqn"),
+        ([*SMALL, "--agent=dqn", "--num_atoms=11"], "--num_atoms has no use with --agent=dqn"),
         ([*SMALL, "--sticky_actions=0"], "--sticky_actions has no use"),
         ([*SMALL, "--torso=absent:Torso"], "absent"),
         ([*SMALL, "--init_from=absent"], "--init_from=absent holds no run"),

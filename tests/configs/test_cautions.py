@@ -76,7 +76,8 @@ def test_a_sweep_names_each_setting_that_a_combination_drops(tmp_path):
 
 def test_a_typed_part_names_each_setting_of_a_file_that_it_drops(tmp_path, caplog):
     (tmp_path / "a.flags").write_text("--learning_rate=0.1")
-    make_job(qiln.Config(tmp_path / "a.flags", **tiny(tmp_path / "run", optimizer=OPTIMIZER)))
+    typed = tiny(tmp_path / "run", agent=None, optimizer=OPTIMIZER)
+    make_job(qiln.Config(tmp_path / "a.flags", **typed))
     assert "no use for --learning_rate (" in caplog.text
 
 

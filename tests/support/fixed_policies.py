@@ -47,4 +47,4 @@ def fixed(env, outputs=None, **flags):
     shapes = jax.eval_shape(init, key)
     ones = jax.tree.map(lambda like: np.ones(like.shape, like.dtype), shapes.statistics)
     variables = shapes._replace(params=jax.tree.map(fill, shapes.params), statistics=ones)
-    return Fixed(Evaluator(q, settings, source), variables)
+    return Fixed(Evaluator(q, settings, source), q.scales.started(variables))

@@ -36,7 +36,7 @@ _NOT_TRACED = ("advance", "play", "compiled")  # These methods only call program
 _DRIVERS = ("FusedDriver", "OfflineDriver", "HostDriver", "DeferredDriver", "LaggedDriver")
 _PLAIN = (type(None), int, float, str, bytes, range, enum.Enum, type, np.dtype)
 _PLAIN += (Fraction, jax.sharding.Mesh, jax.ShapeDtypeStruct)
-_MOST_KEPT = 100
+_MOST_KEPT = 50
 
 _kept = OrderedDict()
 
