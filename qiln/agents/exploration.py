@@ -81,6 +81,7 @@ class _Repeat(NamedTuple):
     action: Array  # [branches]
     steps_left: Array  # [branches]
     is_enabled: Array  # []: whether this episode has repeats
+    reward: Array | None = None  # [branches]: the repeat's last one, or minus infinity
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,15 +99,25 @@ class EpsilonRepeat(EpsilonGreedy):
     repeat_share: float = setting(
         1.0, "The share of episodes with repeats. The others are plain epsilon-greedy.", FRACTION
     )
+    stop_costly_repeats: bool = setting(
+        True,
+        "A repeat ends when its reward falls. Where costs grow as a state drifts, those of long "
+        "repeats would drown all others.",
+        in_older_runs=False,
+    )
 
     def start_episode(self, decision: Decision) -> _Repeat:
         zeros = jnp.zeros(len(decision.mask), jnp.int32)
-        return _Repeat(zeros, zeros, jax.random.uniform(decision.key) < self.repeat_share)
+        reward = jnp.full(len(zeros), -jnp.inf, jnp.float32) if self.stop_costly_repeats else None
+        return _Repeat(zeros, zeros, jax.random.uniform(decision.key) < self.repeat_share, reward)
 
     def choose_in_episode(self, decision: Decision) -> tuple[Array, _Repeat]:
         mask, repeat = decision.mask, decision.state
         coin, pick, length = jax.random.uniform(decision.key, (3, len(mask)))
         goes_on = (repeat.steps_left > 0) & (policies.select(mask, repeat.action) > 0)
+        if self.stop_costly_repeats:
+            goes_on &= decision.reward >= repeat.reward
+            repeat = repeat._replace(reward=jnp.where(goes_on, decision.reward, -jnp.inf))
         starts = ~goes_on & (coin < self.epsilon(decision.situation))
 
         random = jnp.argmax(mask.cumsum(-1) > (pick * mask.sum(-1))[:, None], -1)
@@ -120,7 +131,7 @@ class EpsilonRepeat(EpsilonGreedy):
 
         # The state must know the action, so it is drawn here, and the actor is left no choice.
         probabilities = jax.nn.one_hot(action, mask.shape[-1])
-        return probabilities, _Repeat(action, steps_left, repeat.is_enabled)
+        return probabilities, repeat._replace(action=action, steps_left=steps_left)
 
 
 @dataclasses.dataclass(frozen=True)

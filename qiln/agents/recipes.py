@@ -32,6 +32,7 @@ RECIPES: Mapping[str, Mapping[str, Any]] = MappingProxyType(
             "n_step": 8,
             "dueling": True,
             "layer_norm": True,
+            "damp_extreme_states": True,
             "epsilon_end": 0.01,
         },
         "dqn": {},

@@ -72,6 +72,11 @@ class AgentSettings:
     )
     clip_rewards: bool = setting(False, "Clip the learner's scaled rewards to [-1, 1].")
     value_rescaling: bool = setting(False, "Learn values squashed by an invertible square root.")
+    damp_extreme_states: bool = setting(
+        False,
+        "A state whose value is far larger in size than is usual weighs less in the TD loss. "
+        "Unlike the Huber loss, this leaves each state's mean return as it is.",
+    )
     sequence_length: int = setting(
         1, "Consecutive steps that are learned from in each item of a batch.", between(1, 1_000)
     )

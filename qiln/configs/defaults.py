@@ -85,7 +85,8 @@ def for_allround(given: Mapping[str, Entry], spec: Spec | None) -> dict[str, Any
     pictures = [leaf for leaf in leaves if leaf.kind == "picture"]
 
     settings: dict[str, Any] = {"epsilon_steps": steps // 4, "learning_rate_steps": steps}
-    if spec and spec.game == "zero_sum":
+    is_zero_sum = spec is not None and spec.game == "zero_sum"
+    if is_zero_sum:
         settings["epsilon_end"] = _ZERO_SUM["epsilon_end"]
     if any(leaf.kind == "vector" for leaf in leaves):
         settings["normalize"] = "running"
@@ -100,6 +101,11 @@ def for_allround(given: Mapping[str, Entry], spec: Spec | None) -> dict[str, Any
         steps_per_update = float(np.clip(steps // _UPDATES_ON_PLANES // 8 * 8, 8, 64))
         settings |= {"replay": "prioritized", "batch_size": 128, "target_period_updates": 10}
         return settings | {"steps_per_update": steps_per_update}
+    if "n_step" not in given:
+        # Long returns teach a fresh network quickly, and short ones are less noisy.
+        settings |= {"n_step_start": 8, "n_step": 3, "anneal_updates": 10_000}
+    if not is_zero_sum:
+        settings["epsilon_end"] = 0.05  # Noisy rewards need many tries of the second best action.
     return settings | {
         "hidden_sizes": (128, 128),
         "target_period_updates": 25,

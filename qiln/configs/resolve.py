@@ -42,7 +42,7 @@ MEASURED = ("reward_scale", "v_min", "v_max", "data_fingerprint", "restart_steps
 # A preset may set these flags though it did not when a run began, so the run's own values hold.
 _ADDED_TO_PRESETS = (
     *("noop_unit", "reward_scale", "v_min", "v_max", "max_grad_norm"),
-    *("importance_exponent", "importance_norm", "exact_mean"),
+    *("importance_exponent", "importance_norm", "exact_mean", "stop_costly_repeats"),
 )
 
 

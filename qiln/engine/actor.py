@@ -83,8 +83,9 @@ class Actor:
         unset: Any = None
         ranks = env_ranks(envs, q.axis_name) if self.ranks is None else self.ranks
         critic_values, choice_keys = q.read(outputs).mean, keys.fork(1).items
+        reward = timestep.reward
         probabilities, kept = jax.vmap(choose)(
-            Decision(values, critic_values, allowed, unset, state.exploration, choice_keys),
+            Decision(values, critic_values, allowed, unset, state.exploration, choice_keys, reward),
             *(ranks, timestep.first, keys.fork(2).items),
         )
         action = jax.vmap(sample_action)(probabilities, keys.items)

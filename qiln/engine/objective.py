@@ -72,7 +72,10 @@ class Objective:
             scored = Terms(self.q).score(online.params, term_states, steps, keys.fork(2).items)
             scores = _with_terms(scores, *scored)
 
-        used = [x for name, x in scores.losses.items() if name != "td" or self.q.settings.td_loss]
+        weighted = dict(scores.losses)
+        if self.q.settings.damp_extreme_states:
+            weighted["td"] *= self._state_weights(transitions.now, batch)
+        used = [x for name, x in weighted.items() if name != "td" or self.q.settings.td_loss]
         total = sum(used[1:], used[0]) if used else 0 * scores.error
         loss = losses.weighted_mean(total, batch.draw.weight, batch.valid, self.q.axis_name)
         sown = {f"network/{name}": jnp.full_like(total, x) for name, x in forward.metrics.items()}
@@ -102,6 +105,16 @@ class Objective:
         later = jax.tree.map(lambda x: jax.vmap(lambda x, i: x[i])(x, batch.later_rows), whole)
         ahead = jax.tree.map(lambda x: x[:, 1 : length + lookahead], whole) if lookahead else None
         return Predictions(now, later, ahead), forward
+
+    def _state_weights(self, now: Estimates, batch: Batch) -> Array:
+        """Weights `[batch, length]` that fall as a state's value outgrows the batch's usual size.
+
+        Errors grow with the values, and those of a few far-off states would drown all others. No
+        weight depends on what followed its state, so none biases the mean.
+        """
+        sizes = jnp.log1p(jnp.abs(policies.best_value(now.target, now.mask)).mean(-1))
+        usual = losses.weighted_mean(sizes, jnp.ones(len(sizes)), batch.valid, self.q.axis_name)
+        return jnp.exp(usual - sizes).clip(max=1)
 
     def _scaled(self, batch: Batch, factor: Array | float) -> Batch:
         """The batch in the learner's units."""

@@ -1,7 +1,7 @@
 """A network with its value model: from inputs to outputs, returns and expected values."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -144,7 +144,7 @@ class QFunction:
             locations = (locations - middle) / reach
         return returns._replace(locations=locations)
 
-    def in_reward_units(self, values: Array, variables: Variables) -> Array:
+    def in_reward_units(self, values: Any, variables: Variables) -> Any:
         """Turns the learner's values into the environment's."""
         return values / ((self.settings.reward_scale or 1.0) * variables.reward_factor)
 

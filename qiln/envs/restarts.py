@@ -6,7 +6,7 @@ back. Most episodes are short, and ever longer ones come between them, so the lo
 
 from typing import Any
 
-AUTO_RESTART_STEPS = 100
+AUTO_RESTART_STEPS = 25
 
 
 def relative_length(episode: Any) -> Any:

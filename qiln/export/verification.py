@@ -22,18 +22,19 @@ def check(graph: Graph, run: Runner) -> float:
     q, shapes, random = graph.q, graph.inputs, np.random.default_rng(0)
     policy = jax.jit(functools.partial(decide, q))
     actor_state, largest = Actor(q).initial_state(_EPISODES), 0.0
+    usual_reward = float(q.in_reward_units(np.float32(1), graph.variables))
     state = {
         name: np.zeros((_EPISODES, *x.shape), x.dtype)
         for name, x in shapes.items()
         if name.startswith(STATE)
     }
     for step in range(_STEPS + q.settings.network.frame_stack):
-        timestep = _random_timestep(q, random, first=step == 0)
+        timestep = _random_timestep(q, random, usual_reward, first=step == 0)
         given = {**timestep.observation, "mask": timestep.mask, "reward": timestep.reward, **state}
         outputs = run({name: given[name] for name in shapes})
         values, best, actor_state = jax.device_get(policy(graph.variables, actor_state, timestep))
 
-        limit = TOLERANCE * max(1.0, np.abs(values).max())
+        limit = TOLERANCE * max(usual_reward, np.abs(values).max())
         difference = float(np.abs(outputs["q_values"] - values).max())
         if not difference <= limit:
             raise RunError(f"Its values differ from the policy's by {difference:.3g}.")
@@ -72,13 +73,15 @@ def _are_as_good(
     return bool(np.all(got >= wanted - 2 * limit))
 
 
-def _random_timestep(q: QFunction, random: np.random.Generator, first: bool) -> TimeStep:
+def _random_timestep(
+    q: QFunction, random: np.random.Generator, usual_reward: float, first: bool
+) -> TimeStep:
     mask = None
     if q.spec.mask_source:
         draws = [random.random((_EPISODES, size)) for size in q.spec.action_sizes]
         mask = np.concatenate([x >= np.median(x, 1, keepdims=True) for x in draws], 1)
     observation = {leaf.name: _random_leaf(leaf, random) for leaf in q.spec.observations}
-    reward = random.normal(size=_EPISODES) / (q.settings.reward_scale or 1.0)
+    reward = usual_reward * random.normal(size=_EPISODES)
     return TimeStep(
         observation, reward.astype(np.float32), None, np.full(_EPISODES, first), None, mask
     )

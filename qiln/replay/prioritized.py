@@ -81,17 +81,16 @@ class Prioritized(SteadySampler):
         if self.importance_steps:
             exponent = anneal(exponent, 1.0, self.importance_steps, step)
         # Either divisor cancels the total of the priorities, which leaves a ratio of them.
-        least = _LEAST_PRIORITY
+        unit = state.largest[0]
         if self.importance_norm == "max":
-            least = jax.lax.pmin(jnp.where(priorities > 0, priorities, jnp.inf).min(), axis)
-        weights = jnp.where(priorities > 0, (least / priorities) ** exponent, 0)
+            unit = jax.lax.pmin(jnp.where(priorities > 0, priorities, jnp.inf).min(), axis)
+        weights = jnp.where(priorities > 0, (unit / priorities) ** exponent, 0)
         weights *= shard_share(sum_tree.total(state.tree), axis)
         if self.importance_norm == "mean":
-            # A divisor that depended on the item itself would bias its weight. The least weight
-            # that an item can have stands in for it, so that a batch of one has a divisor too.
+            # A divisor that depended on the item itself would bias its weight. A new item's weight
+            # of 1 stands in for it, so that a batch of one has a divisor too.
             others = (jax.lax.psum(weights.sum(), axis) - weights).clip(min=0)
-            others += (least / state.largest[0]) ** exponent
-            weights *= len(keys) * jax.lax.axis_size(axis) / others
+            weights = weights * len(keys) * jax.lax.axis_size(axis) / (others + 1)
         return Draw(*jnp.divmod(slots, state.rows), weights)
 
     def priorities(

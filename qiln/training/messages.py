@@ -109,7 +109,7 @@ def _describe_data(job: Job, driver: Driver, lines: Mapping[str, str]) -> dict[s
 def _scales(values: Mapping[str, Any]) -> str:
     scale = values["reward_scale"]
     text = "scaled to follow the data" if scale is None else f"scaled by {scale:g}"
-    text += ", clipped" * values["clip_rewards"]
+    text += ", clipped" if values["clip_rewards"] else ""
     if "v_min" not in values:
         return text
     if values["v_min"] is None or values["v_max"] is None:

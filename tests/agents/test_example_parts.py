@@ -97,7 +97,8 @@ def test_a_run_with_terms_resumes_bit_for_bit_and_its_policy_needs_none(where, t
         assert_same_run(continued.run_dir, whole.run_dir)
 
     run_dir = result.seeds[0].run_dir
-    assert all(key.startswith("policy/params/network/") for key in policy_keys(run_dir))
+    own = ("policy/params/network/", "policy/reward_scale/")
+    assert all(key.startswith(own) for key in policy_keys(run_dir))
     config = run_dir / "config.flags"
     config.write_text(config.read_text().replace("examples.", "absent."))
     jax.tree.map(

@@ -70,14 +70,14 @@ def test_each_environment_can_have_an_epsilon_of_its_own():
     assert_allclose(entropies, [2 * references.entropy(p) for p in policies], 1e-3)
 
 
-def repeated_actions(masks, first_again=None, envs=4_000, **flags):
+def repeated_actions(masks, first_again=None, envs=4_000, rewards=None, **flags):
     """Actions `[time, envs]` of epsilon_repeat in one state, whose best allowed action is 2."""
     spec, time = agents.make_spec(agents.states(1), sizes=(4,), masked=True), len(masks)
     flags |= {"exploration": "epsilon_repeat", "replay_capacity": 8 * envs}
     agent = agents.make_agent(spec, envs, **flags)
     state = agents.blank_state(agent)
     table = agents.as_table(state.learner.online, VALUES)
-    steps = agents.script([0] * time, masks=masks, ends={first_again - 1: 0} if first_again else {})
+    steps = agents.script([0] * time, rewards, {first_again - 1: 0} if first_again else {}, masks)
     steps = jax.tree.map(lambda x: np.repeat(x, envs, 1), steps)
     return np.asarray(
         agents.play(agent, agents.with_networks(state, table, table), steps)[1][..., 0]
@@ -102,6 +102,14 @@ def test_a_repeat_ends_with_its_episode_and_when_the_mask_forbids_it():
     actions = repeated_actions(masks, first_again=4, **flags)
     assert_allclose((actions == 0).mean(1), [1, 1, 0, 0, 0.5], atol=0.03)
     assert (actions[2] == 3).all()
+
+
+@pytest.mark.parametrize(("stops", "last_share"), [(True, 0.25), (False, 1)])
+def test_a_repeat_may_cost_from_its_start_but_ends_when_its_reward_falls(stops, last_share):
+    flags = {"epsilon_end": 1.0, "repeat_exponent": 1e-9, "max_repeat": 10_000}
+    flags |= {"rewards": [0, -3, -3, -1, -2], "stop_costly_repeats": stops}
+    actions = repeated_actions([[1, 1, 1, 1]] * 5, **flags)
+    assert_allclose((actions == actions[0]).mean(1), [1, 1, 1, 1, last_share], atol=0.03)
 
 
 def test_only_a_share_of_the_episodes_has_repeats():

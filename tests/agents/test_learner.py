@@ -51,8 +51,29 @@ def test_the_target_moves_once_a_period(size, expected):
     assert kernel_of(states.learner.target).tolist() == expected
 
 
+def test_an_extreme_state_weighs_less_whatever_follows_it():
+    agent = agents.make_agent(
+        agents.make_spec(agents.states(2), sizes=(1,)), damp_extreme_states=True, **TEXTBOOK
+    )
+    state = agents.blank_state(agent)
+    table = agents.as_table(state.learner.online, [[0], [-99]])
+
+    @jax.jit
+    def gradient(rewards):
+        steps = agents.script([0, 0, 1, 1], ends={1: 0, 3: 0})._replace(reward=rewards[:, None])
+        played = agents.play(agent, agents.with_networks(state, table, table), steps)[0]
+        batch, keys = agents.read(agent, played, [0, 2]), Keys.spread(agents.key(), 2)
+        return Learner(agent.q).gradient(played.learner, batch, keys, jnp.float32(0))[0]
+
+    # The values plus 1 have sizes of 1 and 100. Their geometric mean is a tenth of the larger.
+    for error in (1, 1_000):
+        found = gradient(np.float32([0, -error, 0, -99 - error]))
+        assert_allclose(kernel_of(table._replace(params=found)), [error, error / 10], 1e-5)
+
+
 def test_gradients_are_clipped_by_norm_and_priorities_are_written_back():
     flags = {"replay": "prioritized", "priority_source": "loss", "priority_exponent": 0.5}
+    flags |= {"importance_norm": "max"}
     states, diagnostics = learn_one_value(3, max_grad_norm=10.0, **flags)
     assert_allclose(diagnostics["grad_norm"][:, 0], [16, 11, 6])
     assert_allclose(kernel_of(states.learner.online), [2.5, 5, 6.5])

@@ -39,7 +39,7 @@ SINGLE = {
     "dqn": {},
     "double": {"double": True, "distance": "squared"},
     "c51": {"value_model": "categorical"},
-    "quantiles": {"value_model": "quantiles"},
+    "quantiles": {"value_model": "quantiles", "exact_mean": False},
     "sarsa": {"bootstrap": "taken", "distance": "squared"},
     "expected": {"bootstrap": "expected", "distance": "squared"},
 }
@@ -47,7 +47,7 @@ BRANCHED = {
     "histogram": {"value_model": "histogram", "histogram_sigma": 0.75, "n_step": 3, **REGULARIZERS},
     "munchausen": {"bootstrap": "munchausen", "huber_delta": 0.5, **SOFT},
     "munchausen_implicit": {"bootstrap": "munchausen", "value_model": KnownFractions, **SOFT}
-    | {"munchausen_source": "online", "n_step": 2},
+    | {"munchausen_source": "online", "n_step": 2, "exact_mean": False},
     "soft_twins": {"bootstrap": "soft", "double": True, "num_critics": 2, **SOFT}
     | {"learn_temperature": True, "entropy_target": 0.5},
     "lambda": {"returns": "lambda", "value_rescaling": True, "dueling": True, **TRACES},

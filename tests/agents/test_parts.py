@@ -83,9 +83,13 @@ def test_categoricals_mix_probabilities_and_quantiles_mix_locations():
 
 def test_implicit_fractions_are_uniform_with_a_key_and_midpoints_without():
     assert_allclose(value_models.ImplicitQuantiles(2).queries(None), [0.25, 0.75])
-    drawn = jax.jit(value_models.ImplicitQuantiles(1_000).queries)(jax.random.key(0))
+    drawn = jax.jit(value_models.ImplicitQuantiles(1_000, exact_mean=False).queries)(
+        jax.random.key(0)
+    )
     assert_allclose(np.sort(drawn), np.linspace(0, 1, 1_000), atol=0.08)
     assert (np.diff(drawn) < 0).any()
+    stratified = 1_000 * jax.jit(value_models.ImplicitQuantiles(1_000).queries)(jax.random.key(0))
+    assert_allclose(stratified - np.arange(1_000), drawn, atol=1e-3)
 
 
 @pytest.mark.parametrize(("margin", "penalty"), [(0.9, 1), (1.1, 0)])

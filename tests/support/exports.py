@@ -11,9 +11,11 @@ from qiln.engine.q_function import QFunction
 from qiln.envs.codec import spec_from_spaces
 from qiln.export.graph import Graph
 
+PLAIN = {"agent": "dqn", "hidden_sizes": "16"}
+
 
 def random_graph(observation_space, action_space, mask_source=None, **flags):
-    given = {name: Entry(value) for name, value in ({"hidden_sizes": "16"} | flags).items()}
+    given = {name: Entry(value) for name, value in (PLAIN | flags).items()}
     spec = spec_from_spaces(observation_space, action_space, mask_source)
     q, random = (
         QFunction(resolve_flags(given, recipe_of(given)).settings.agent, spec),
@@ -26,4 +28,6 @@ def random_graph(observation_space, action_space, mask_source=None, **flags):
 
     variables = jax.tree.map(draw, jax.eval_shape(Actor(q).init, jax.random.key(0)))
     variances = jax.tree.map(lambda x: np.abs(x) + 0.5, variables.statistics)
-    return Graph(q, variables._replace(statistics=variances))
+    variables = q.scales.started(variables._replace(statistics=variances))
+    scale = variables.reward_scale and variables.reward_scale._replace(factor=np.float32(2))
+    return Graph(q, variables._replace(reward_scale=scale))

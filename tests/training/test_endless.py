@@ -18,19 +18,19 @@ def short_search(monkeypatch):
 
 @pytest.mark.parametrize("env", ["Drift", "DriftOnDevice"])
 def test_an_endless_task_is_restarted_scored_by_the_step_and_resumed(env, tmp_path):
-    flags = {"env": ENVS + env, "total_steps": 1_800, "eval_max_steps": None}
-    flags |= {"checkpoint_every": 1_000}
+    flags = {"env": ENVS + env, "total_steps": 450, "eval_max_steps": None}
+    flags |= {"checkpoint_every": 250, "log_every": 25}
     outcome = train_command(tmp_path / "whole", quiet=False, **flags)
     assert "a random policy's reward a step is -2" in outcome.stderr
     assert "Final reward a step: -2," in outcome.stderr
 
-    train_until_killed(tmp_path / "split", 1_200, **flags)
+    train_until_killed(tmp_path / "split", 300, **flags)
     result = train(tmp_path / "split", restart_steps="auto", **flags)
     assert_same_run(tmp_path / "split", tmp_path / "whole")
     assert (result.score, result.score_metric) == (-2, "eval/reward_per_step")
-    assert result.settings["restart_steps"] == 100
+    assert result.settings["restart_steps"] == 25
     ended = [line for line in result.metrics if "train/episode_length" in line]
-    assert [line["train/episode_length"] for line in ended] == [100, 100, 200]
+    assert [line["train/episode_length"] for line in ended] == [25, 25, 50]
     assert {line["train/reward_per_step"] for line in ended} == {-2}
     assert result.metrics[-1]["eval/episode_length"] == 1_000
 
