@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from qiln.training.result import Result, SeedResult
     from qiln.training.train import train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Config",
     "JaxEnv",

@@ -58,6 +58,15 @@ class Shelf(JaxEnv):
         return units, units[None], -jnp.maximum(units, -4 * units), False, False
 
 
+@pytest.fixture(autouse=True)
+def optimized_programs():
+    """These runs spend more time running than compiling."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 def q_values(run_dir, env, **flags):
     policy = qiln.train(qiln.Config(env=env, run_dir=run_dir, **QUIET | flags)).policy
     return np.array([policy.q_values(x) for x in range(env.observation_space.n)])
@@ -98,10 +107,9 @@ def test_large_rewards_that_come_late_are_not_cut_off(tmp_path, agent):
     assert values.argmax(1).all()
 
 
-@pytest.mark.slow
+@pytest.mark.learning
 def test_a_task_that_never_ends_is_learned_though_random_play_drifts_away(tmp_path):
-    flags = QUIET | {"total_steps": 40_000, "eval_episodes": 20}
-    result = qiln.train(qiln.Config(env=Shelf, run_dir=tmp_path, **flags))
+    result = qiln.train(qiln.Config(env=Shelf, run_dir=tmp_path, num_devices=1))
     # Filling up to 3 costs 1.5 a step. Up to 2 it costs 1.75, and up to 4 it costs 2.5.
     assert result.score == pytest.approx(-1.5, rel=0.05)
 
