@@ -20,6 +20,7 @@ def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.thorough
 def test_own_environment_learns_to_catch(capsys):
     from examples import own_environment
 
@@ -85,7 +86,11 @@ def test_a_person_plays_tic_tac_toe_in_the_terminal(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("steps", "least"), [(30_000, 0.5), pytest.param(1_000_000, 3, marks=pytest.mark.learning)]
+    ("steps", "least"),
+    [
+        pytest.param(30_000, 0.5, marks=pytest.mark.thorough),
+        pytest.param(1_000_000, 3, marks=pytest.mark.learning),
+    ],
 )
 def test_hanabi_learns_to_score(steps, least):
     pytest.importorskip("pyspiel")

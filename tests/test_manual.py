@@ -68,7 +68,7 @@ def test_an_agent_from_outside_learns_its_known_value(tmp_path):
     assert reproducible_lines("run")[-1]["learner/loss_extra"] == pytest.approx(0.03, abs=0.005)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_page_on_logged_data_goes_from_a_table_to_an_exported_policy(tmp_path):
     (writing, playing), names = blocks("logged-data.md", "python"), {}
     exec(writing, names)

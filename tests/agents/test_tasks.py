@@ -104,7 +104,7 @@ def test_only_a_recurrent_agent_remembers_a_cue_for_ten_steps(agent, low, high, 
     "agent",
     [
         pytest.param(
-            name, marks=pytest.mark.slow if name == "discrete_sac" else pytest.mark.learning
+            name, marks=pytest.mark.thorough if name == "discrete_sac" else pytest.mark.learning
         )
         for name in PLAYING_AGENTS
     ],

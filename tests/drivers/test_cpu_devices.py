@@ -52,7 +52,7 @@ def test_a_number_of_devices_that_the_user_chose_stays():
     assert not cpu_devices.are_cores() and cpu_devices._config.jax_num_cpu_devices == 4
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_scripts_second_run_spreads_and_continues_so_on_fewer_cores(tmp_path):
     def devices_of(cores, *runs):
         variables = {name: x for name, x in os.environ.items() if name != "JAX_NUM_CPU_DEVICES"}

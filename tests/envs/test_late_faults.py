@@ -40,7 +40,7 @@ def test_a_fault_after_the_last_step_that_counts_is_no_error():
 @pytest.mark.parametrize(
     ("env", "fault"),
     [
-        ("Late", "category"),
+        pytest.param("Late", "category", marks=pytest.mark.thorough),
         ("LateOnDevice", "empty_mask"),
         pytest.param("Late", "overflow", marks=pytest.mark.thorough),
         pytest.param("LateOnDevice", "overflow", marks=pytest.mark.thorough),

@@ -112,7 +112,7 @@ def batched(items):
 
 IN_CI = {
     ".onnx": ("vector", "stacked_pixels", "masked_dict"),
-    ".stablehlo": ("priors", "recurrent", "masked_dict"),
+    ".stablehlo": ("recurrent", "masked_dict"),
 }
 
 

@@ -254,7 +254,7 @@ def test_rules_that_break_in_mid_run_end_it(tmp_path):
         train(tmp_path, env=Late, num_envs=64, steps_per_update=4_096, total_steps=400_000)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_pettingzoo_game_continues_exactly_and_in_workers(tmp_path, shared_programs):
     flags = {"env": CONNECT_FOUR, "checkpoint_every": 100, "board_blocks": 0, "replay": "uniform"}
     whole = train(tmp_path / "whole", **flags)

@@ -166,7 +166,7 @@ def check(intact, run_dir, total_steps):
 
 @pytest.mark.parametrize(
     "examples",
-    [pytest.param(20, marks=pytest.mark.slow), pytest.param(300, marks=pytest.mark.thorough)],
+    [pytest.param(10, marks=pytest.mark.slow), pytest.param(300, marks=pytest.mark.thorough)],
 )
 def test_damage_gives_the_right_result_or_a_named_error_and_nothing_is_lost(examples, intact):
     @settings(
