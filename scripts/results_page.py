@@ -2,7 +2,7 @@
 
     python scripts/results_page.py
 
-scripts/untuned.py, scripts/scores.py and scripts/games.py make those summaries. A run that has none
+Each section of that page names the script that makes its summaries. A run that has none
 is "not measured".
 """
 
@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from games import ABLATED_GAMES, ADDED, MINATAR, STUDIES
 from matplotlib.figure import Figure
+from random_tasks import ENDINGS, GOAL, REWARDS, SIZES
 from rare_rewards import TASKS as RARE_TASKS
 from scores import ROWS, SUMMARIES
 from untuned import METHODS, TASKS
@@ -52,7 +53,17 @@ def untuned() -> str:
         minutes = f"{max(run['processor_seconds'] for run in ours) / 60:.1f}" if ours else ""
         medians = [_median_and_count(runs) for runs in (ours, *others)]
         rows.append([name, f"{task.steps:,}", task.goal, medians[0], each, minutes, *medians[1:]])
-    return _table("Task|Steps|Goal|`allround`|Each seed|Minutes|`dqn`|Stable-Baselines3", rows)
+    return _table("Task|Steps|Goal|qiln|Each seed|Minutes|Stable-Baselines3", rows)
+
+
+def random_tasks() -> str:
+    (summary,), rows = _read("random_tasks.json"), []
+    for title, kinds in (("Rewards", REWARDS), ("Rewards", SIZES), ("Episodes", ENDINGS)):
+        for kind in kinds:
+            scores = [task["score"] for task in summary.values() if kind in task.values()]
+            rows.append(_gaps_closed(f"{title}: {kind}", scores))
+    rows.append(_gaps_closed("All", [task["score"] for task in summary.values()]))
+    return _table("Tasks|At the goal|Mean share of the gap|Lowest", rows)
 
 
 def offline() -> str:
@@ -147,7 +158,7 @@ def atari() -> str:
     return _table("Preset|Game|Steps|Median|Each seed|Minutes", rows)
 
 
-_FILLERS = (untuned, classic, minatar_fast, minatar_dqn, ablation, atari)
+_FILLERS = (untuned, random_tasks, classic, minatar_fast, minatar_dqn, ablation, atari)
 _FILLERS += (offline, demonstrations, minatar100k, minatar100k_ablation, rare_rewards)
 TABLES = {table.__name__: table for table in _FILLERS}
 
@@ -183,6 +194,11 @@ def _mean_and_range(scores: Sequence[float] | None) -> str:
         return MISSING
     mean = f"{np.mean(scores):.1f}"
     return f"{mean} ({min(scores):.1f} to {max(scores):.1f})" if len(scores) > 1 else mean
+
+
+def _gaps_closed(title: str, scores: list[float]) -> list[str]:
+    reached = f"{sum(x >= GOAL for x in scores)} of {len(scores)}"
+    return [title, reached, f"{statistics.mean(scores):.3f}", f"{min(scores):.3f}"]
 
 
 def _median_and_count(runs: Iterable[dict[str, Any]]) -> str:

@@ -1,9 +1,9 @@
-"""Trains agents on a suite of tasks with no tuning, and scores their final policies.
+"""Trains the default agent on a suite of tasks with no tuning, and scores their final policies.
 
     python scripts/untuned.py                                  # the whole table
-    python scripts/untuned.py --methods allround --tasks Taxi --seeds 0 1
+    python scripts/untuned.py --methods qiln --tasks Taxi --seeds 0 1
 
-A qiln run gets only --env, --agent, --total_steps and --seed. `sb3` is Stable-Baselines3's DQN with
+A qiln run gets only --env, --total_steps and --seed. `sb3` is Stable-Baselines3's DQN with
 its defaults, which is installed into .venv-peers on first use. Each run is pinned to one core, on
 Linux. Scores go to docs/scores/untuned.json, from which scripts/results_page.py makes the page.
 """
@@ -24,7 +24,7 @@ from benchmarks.peers import Peers
 from environment import ROOT
 
 SUMMARY = ROOT / "docs" / "scores" / "untuned.json"
-METHODS = ("allround", "dqn", "sb3")
+METHODS = ("qiln", "sb3")
 _PACKAGES_FOR_SB3 = ("gymnasium[box2d]", "minigrid", "minatar")
 
 
@@ -60,10 +60,10 @@ def run_on(core: int, *command: str) -> tuple[str, float]:
     return output, usage.ru_utime + usage.ru_stime
 
 
-def measure_qiln(agent: str, task: Task, seed: int, core: int) -> tuple[float, float]:
+def measure_qiln(task: Task, seed: int, core: int) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         qiln, run_dir = (sys.executable, "-m", "qiln"), f"--run_dir={folder}"
-        flags = f"--env={task.env} --agent={agent} --total_steps={task.steps} --seed={seed}"
+        flags = f"--env={task.env} --total_steps={task.steps} --seed={seed}"
         _, seconds = run_on(core, *qiln, "train", *flags.split(), run_dir, "--quiet")
         output, _ = run_on(core, *qiln, "eval", run_dir, f"--eval_episodes={task.episodes}")
     return json.loads(output.splitlines()[-1])["mean_return"], seconds
@@ -99,7 +99,7 @@ def main() -> None:
         try:
             if method == "sb3":
                 return measure_sb3(sb3_python, TASKS[name], seed, core)
-            return measure_qiln(method, TASKS[name], seed, core)
+            return measure_qiln(TASKS[name], seed, core)
         finally:
             free_cores.put(core)
 

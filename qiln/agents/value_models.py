@@ -177,8 +177,10 @@ class Histogram(OnSupport):
 
     def cut_off(self, target: Atoms) -> Array:
         """An edge also cuts the Gaussian around a target that lies within the support."""
-        raised = self.project(target) @ self.support - target.mean
-        return jnp.stack([raised, -raised]).clip(min=0)
+        (low, high), raised = self.bounds, self.project(target) @ self.support - target.mean
+        # Farther in, the error is the bins' own rounding, which a wider support would not reduce.
+        is_near = jnp.stack([target.mean - low, high - target.mean]) < (high - low) / 10
+        return is_near * jnp.stack([raised, -raised]).clip(min=0)
 
 
 @dataclasses.dataclass(frozen=True)

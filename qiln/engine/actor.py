@@ -56,8 +56,14 @@ class Actor:
         outputs, after = self.forward(variables, state, timestep, keys.fork(0))
         temperature = self.q.settings.bootstrap.temperature_of(variables.params)
         after, choice = self.explore(outputs, after, state.carry, timestep, keys, step, temperature)
-        extras = scale_extras(self.q, choice.row["extras"], 1 / variables.reward_factor)
+        extras = scale_extras(self.q, choice.row["extras"], self._to_replay_units(variables))
         return after, choice._replace(row=choice.row | {"extras": extras})
+
+    def _to_replay_units(self, variables: Variables) -> Array | float:
+        """Before the first reward, values have no units, and are noise unless terms add bonuses."""
+        if variables.reward_scale is None or self.q.settings.all_terms:
+            return 1 / variables.reward_factor
+        return (variables.reward_scale.samples > 0) / variables.reward_factor
 
     def explore(
         self,

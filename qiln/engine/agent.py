@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from qiln.agents.settings import AgentSettings, refuse_senseless_mix
 from qiln.engine.actor import Actor, ActorState, Choice
+from qiln.engine.batches import Batch
 from qiln.engine.clock import Clock, Keys, Stream
 from qiln.engine.learner import Learner, LearnerState, Outcome
 from qiln.engine.logged import LOGGED_SCOPES, LoggedRing, LoggedState
@@ -133,7 +134,8 @@ class Agent:
         keys, step = self._batch_keys(state, index), self._step(state)
 
         batch = self.source.sample(state.rings, keys, step, index, state.learner.updates)
-        learner, outcome = self.learner.update(state.learner, batch, keys.fork(1), step)
+        learner = self.learner.follow_rewards(state.learner, *self._rewards_in_use(state, batch))
+        learner, outcome = self.learner.update(learner, batch, keys.fork(1), step)
         scores = outcome.scores
         priorities = self.replay.sampler.priorities(scores.losses["td"], scores.error, batch.valid)
         rings = self.source.update_priorities(state.rings, batch.draw, priorities)
@@ -167,6 +169,13 @@ class Agent:
             return _diagnostics(Outcome(loss, loss, scores), priorities, batch.valid)
 
         return tuple(sorted(jax.eval_shape(diagnostics, state)))
+
+    def _rewards_in_use(self, state: AgentState, batch: Batch) -> tuple[Array, Array]:
+        """The rewards `[items, rows]` that may enter a batch's targets, and weights `[items]`."""
+        if not self.plan.is_periodic:
+            return batch.window.reward, batch.draw.weight
+        rollout = state.replay.ring["reward"]  # Stored targets sum rewards beyond their windows.
+        return rollout, jnp.ones(len(rollout))
 
     def _show_terms(
         self, learner: LearnerState, row: dict[str, Any]

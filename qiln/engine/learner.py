@@ -81,7 +81,6 @@ class Learner:
         if isinstance(optimizer, optax.GradientTransformation):  # Optax's own ignore the step.
             optimizer = optax.with_extra_args_support(optimizer)
 
-        state = self._follow_rewards(state, batch)
         gradients, outcome, statistics = self.gradient(state, batch, keys, step)
         gradients = clip_by_norm(gradients, outcome.grad_norm, settings.max_grad_norm)
         changes, moments = optimizer.update(gradients, state.optimizer, state.params, step=step)
@@ -125,12 +124,15 @@ class Learner:
         moments = self.q.settings.optimizer.init(online.params | term_params)
         return LearnerState(online, target, moments, jnp.uint32(0), term_params, term_states)
 
-    def _follow_rewards(self, state: LearnerState, batch: Batch) -> LearnerState:
-        """Moves the reward scale before the gradient, which a first huge reward would blow up."""
+    def follow_rewards(self, state: LearnerState, rewards: Array, weights: Array) -> LearnerState:
+        """Moves the reward scale, for rewards `[items, rows]` with importance weights `[items]`.
+
+        It must precede the update, whose gradient a first huge reward would blow up.
+        """
         if state.online.reward_scale is None:
             return state
         scales = self.q.scales
-        scale = scales.measured(state.online.reward_scale, batch.window.reward, batch.draw.weight)
+        scale = scales.measured(state.online.reward_scale, rewards, weights)
         target = state.target and scales.rescaled(state.target, scale)
         return state._replace(online=scales.rescaled(state.online, scale), target=target)
 

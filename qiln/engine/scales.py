@@ -25,7 +25,7 @@ _FIRST_WIDTH = 2.5
 # The support widens when it cuts this share of its width off a batch's mean target. Over a horizon
 # of a hundred steps, a smaller loss adds up to less than half the distance between two atoms.
 _CUT_TOLERANCE = 1e-4
-_NEW_ATOM_LOGIT = -4.0  # Relative to that of the atom at the old edge.
+_LEAST_NEW_LOGIT = -8.0  # Relative to that of the atom at the old edge.
 
 
 class RewardScale(NamedTuple):
@@ -71,8 +71,11 @@ class Scales:
 
     def measured(self, scale: RewardScale, rewards: Array, weights: Array) -> RewardScale:
         """The scale after rewards `[batch, rows]` with importance weights `[batch]`."""
-        # Scaling up a task's small costs would drown the optimism that is to find its rare gains.
-        sizes = rewards.clip(min=0) if self.settings.seeks_novelty else jnp.abs(rewards)
+        sizes = jnp.abs(rewards)
+        if self.settings.seeks_novelty:
+            # Scaling up small costs would drown the optimism that is to find a task's rare gains.
+            usual = jnp.where(scale.samples > 0, jnp.sqrt(scale.mean_square), 1)
+            sizes = jnp.where(rewards < 0, sizes.clip(min=usual), sizes)
         counts = jnp.where(sizes > 0, weights[:, None], 0)
         sums = jnp.stack([counts.sum(), (counts * jnp.square(sizes.clip(*_SQUARABLE))).sum()])
         count, squares = jax.lax.psum(sums, self.axis_name)
@@ -109,8 +112,7 @@ class Scales:
     def wider_support(self, support: Array, cut_off: Array) -> Array:
         """Doubles the support toward each side that cut too much off the mean target.
 
-        `cut_off` `[2]` holds shares of its width, below and above. A share is 0 once that side
-        holds the largest reward paid forever, so an untrained network cannot widen it without end.
+        `cut_off` `[2]` holds shares of its width, below and above.
         """
         model, width = self.settings.value_model, support[1] - support[0]
         assert isinstance(model, OnSupport)
@@ -123,7 +125,7 @@ class Scales:
         """About the same distributions on a wider support.
 
         A softmax allows no exact change. Each new atom gets the mean logit of the old atoms near
-        it, and those beyond the old support start out unlikely.
+        it, and those beyond the old support start out the less likely the farther out they lie.
         """
         old, atoms = variables.support, self.settings.value_model.width
         assert old is not None
@@ -135,7 +137,9 @@ class Scales:
             edge = jax.nn.one_hot(jnp.where(after < old[0], 0, atoms - 1), atoms, axis=0)
             is_covered = mass > 0.1
             sources = jnp.where(is_covered, shares / mass.clip(min=0.1), edge)  # [old, new]
-            shift = jnp.where(is_covered, jnp.log(mass.clip(min=0.1)), _NEW_ATOM_LOGIT)
+            beyond = jnp.maximum(old[0] - after, after - old[1]) / (after[1] - after[0])
+            falling = (-2 * beyond).clip(min=_LEAST_NEW_LOGIT)
+            shift = jnp.where(is_covered, jnp.log(mass.clip(min=0.1)), falling)
             return {
                 name: (x.reshape(-1, atoms) @ sources + shift * (name == offset)).reshape(x.shape)
                 for name, x in layer.items()

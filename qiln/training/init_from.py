@@ -133,11 +133,13 @@ class SourceRun:
             like = jax.eval_shape(Actor(q).init, jax.random.key(0))
             network, whose = Variables(*like[:2]), f"The network of --init_from={self.name}"
             weights = unflatten(self._fitted(q, network, resolved), network, whose)
-            self._weights = self._with_scales(q.scales.started(weights))
+            self._weights = self._with_scales(q.scales.started(weights), resolved)
         return self._weights
 
-    def _with_scales(self, weights: Variables) -> Variables:
-        """A reward scale or a support that moves in both runs goes on from where it was."""
+    def _with_scales(self, weights: Variables, resolved: Resolved) -> Variables:
+        """A reward scale or a support that moves alike in both runs goes on from where it was."""
+        if self._differences(resolved, {"reward_scale", "v_min", "v_max"}):
+            return weights
         arrays = flatten(weights)
         arrays |= {name: x for name, x in self.scales.items() if name in arrays}
         with_scales: Variables = unflatten(arrays, weights, self.name)

@@ -63,7 +63,9 @@ def test_a_new_reward_scale_changes_no_value(flags):
         ([[1, 1], [1_000, 1_000]], [1, 1e-3], {}, 2**-5),
         ([[3e38, 0]], [1], {}, 2**-50),
         ([[-0.001, -0.001]], [1], {"prior_scale": 1.0}, 1),
-        ([[-0.001, 64]], [1], {"rnd_weight": 1.0}, 2**-6),
+        ([[-0.001, 90]], [1], {"rnd_weight": 1.0}, 2**-6),
+        ([[-1_000, 0]], [1], {"rnd_weight": 1.0}, 2**-10),
+        ([[0.001, 0]], [1], {"rnd_weight": 1.0}, 2**10),
     ],
 )
 def test_the_scale_brings_rewards_that_are_not_zero_near_one(rewards, weights, flags, factor):
@@ -90,6 +92,7 @@ def learned(size, **flags):
     def run(size):
         state = agent.init(jax.lax.optimization_barrier(jnp.uint32(0)))
         state, _ = agents.play(agent, state, steps._replace(reward=size * steps.reward))
+        state = agent.prepare(state)
         state = jax.lax.fori_loop(0, 20, lambda i, x: agent.learn(x, i)[0], state)
         return q_values(agent.q, state.learner.online)
 
@@ -100,6 +103,7 @@ def learned(size, **flags):
     "flags",
     [
         {"bootstrap": "munchausen", "l2_weight": 0.1, "replay": "prioritized"},
+        {"replay": "rollout", "returns": "rollout_lambda", "rollout_length": 8, "epochs": 10},
         pytest.param({"value_model": "categorical"}, marks=pytest.mark.thorough),
         pytest.param({"core": "gru", "core_sees_reward": True}, marks=pytest.mark.thorough),
     ],
@@ -120,6 +124,9 @@ def test_a_support_knows_what_its_edges_cut_off(locations, expected):
 def test_a_histogram_is_cut_off_near_its_edge_too():
     inside, near = (Histogram().cut_off(Atoms(jnp.full(1, x), jnp.ones(1))) for x in (0.5, 0.98))
     assert inside.max() < 1e-5 and near[0] == 0 and near[1] > 1e-3
+    # A narrow Gaussian is rounded to a bin, and few bins are all near an edge. Neither is cut off.
+    for model in (Histogram(histogram_sigma=0.1), Histogram(num_atoms=3)):
+        assert not model.cut_off(Atoms(jnp.full(1, 0.51), jnp.ones(1))).any()
 
 
 @pytest.mark.parametrize(
