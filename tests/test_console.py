@@ -8,7 +8,7 @@ import pytest
 from tests.support.runs import train
 
 
-@pytest.mark.usefixtures("shared_programs")
+@pytest.mark.usefixtures("shared_random_play")
 @pytest.mark.parametrize("stderr", [None, SimpleNamespace(write=len)], ids=["none", "write only"])
 def test_a_run_needs_no_real_stderr(stderr, tmp_path, monkeypatch, capsys):
     with monkeypatch.context() as patch:
@@ -18,7 +18,7 @@ def test_a_run_needs_no_real_stderr(stderr, tmp_path, monkeypatch, capsys):
     assert result.score and capsys.readouterr().out == ""
 
 
-@pytest.mark.usefixtures("shared_programs")
+@pytest.mark.usefixtures("shared_random_play")
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_a_warning_has_one_form_though_a_library_sets_up_logging(
     is_terminal, tmp_path, monkeypatch

@@ -48,6 +48,7 @@ def test_an_agent_from_outside_learns_its_known_value(tmp_path):
     (tmp_path / "cautious.py").write_text(source)
     settings = tiny(
         "run",
+        agent=None,
         env=TASKS + "CoinFlip",
         hidden_sizes="",
         replay="uniform",

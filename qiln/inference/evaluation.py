@@ -144,7 +144,7 @@ class Evaluator:
         """Starts to compile what `play` needs for weights of these shapes."""
         if self._program:
             return
-        on_device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        on_device = jax.device_put(0, jax.local_devices()[0]).sharding
         weights = jax.tree.map(lambda x: x.update(sharding=on_device), variables)
         if isinstance(self.source, DeviceEnv):
             inputs = weights, np.zeros(2, np.uint32), np.ones(self._settings.eval_episodes, bool)

@@ -15,7 +15,7 @@ from qiln.engine.learner import Learner
 from tests.support import agents
 from tests.support.learning import PLAYING_AGENTS, flags_for, learn
 from tests.support.runs import ROOT, reproducible_lines
-from tests.support.training import shared_programs
+from tests.support.training import shared_random_play
 
 IN_CI = ["allround", "c51", "iqn", "pqn", "r2d2", "bbf"]  # Each has parts that the others lack.
 STEPS = 8_192
@@ -70,7 +70,7 @@ def every_agent(quick, slow):
 def train(run_dir, name, callback=None):
     own = {flag: 0 for flag in ["target_period_updates"] if RECIPES[name].get(flag) == 0}
     own |= {flag: x for flag, x in IF_IN_RECIPE.items() if flag in RECIPES[name]}
-    with shared_programs():
+    with shared_random_play():
         return learn(run_dir, name, callback, **TOLL | own)
 
 

@@ -17,7 +17,7 @@ from qiln.runs.trees import flatten
 from qiln.training.job import make_job
 from tests.support import agents
 from tests.support.runs import tiny, train
-from tests.support.training import assert_same_run, copy_of, saved_state, shared_programs
+from tests.support.training import assert_same_run, copy_of, saved_state, shared_random_play
 
 TABLE = agents.make_spec(agents.states(5), sizes=(2,))
 # The first episode is truncated at row 5, and the second terminates at row 8.
@@ -119,7 +119,7 @@ def test_a_reset_changes_exactly_the_weights_and_moments_that_it_should(leaf, fl
     jax.tree.map(assert_array_equal, flatten(reset(np.uint32(30))), old)
 
 
-@pytest.mark.usefixtures("shared_programs")
+@pytest.mark.usefixtures("shared_random_play")
 def test_by_default_the_last_reset_has_a_whole_period_to_recover_in(tmp_path, caplog):
     def resets(steps):  # After the warm-up of 32 steps, there is an update in 4.
         config = qiln.Config(**tiny(tmp_path, reset_period_updates=10, total_steps=steps))
@@ -129,7 +129,7 @@ def test_by_default_the_last_reset_has_a_whole_period_to_recover_in(tmp_path, ca
     assert resets(32 + 4 * 19) == "0" and "--reset_period_updates=10 has no effect" in caplog.text
 
 
-@pytest.mark.usefixtures("shared_programs")
+@pytest.mark.usefixtures("shared_random_play")
 def test_a_command_with_max_resets_auto_continues_its_run(tmp_path):
     flags = {"reset_period_updates": 10, "max_resets": "auto"}
     train(tmp_path, total_steps=32 + 4 * 40, **flags)
@@ -211,7 +211,7 @@ def test_the_network_that_acts(with_target):
 def test_a_target_that_acts_is_the_saved_policy_and_both_networks_resume(tmp_path):
     flags = {"act_with_target": True, "target_period_updates": 1_000, "learning_rate": 0.1}
     flags |= {"checkpoint_every": 200, "eval_every": 200, "replay": "uniform"}
-    with shared_programs():
+    with shared_random_play():
         train(tmp_path / "whole", **flags)
         train(tmp_path / "half", **flags, total_steps=200)
         train(resumed := copy_of(tmp_path / "half", tmp_path), **flags)

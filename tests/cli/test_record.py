@@ -146,7 +146,7 @@ def test_only_episodes_that_never_end_are_capped(env, limit, length, tmp_path, m
     assert steps.tolist() == [length] * 3 and len(set(walk)) == 3 and not logs.terminated.any()
 
 
-@pytest.mark.usefixtures("shared_programs")
+@pytest.mark.usefixtures("shared_random_play")
 def test_a_run_is_recorded_on_its_training_environment_unless_told_otherwise(tmp_path):
     steady = "tests.support.user_envs:Steady"
     train(tmp_path / "run", env=steady, env_kwargs={"pay": 2}, eval_env_kwargs={"pay": 3})

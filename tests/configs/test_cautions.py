@@ -15,7 +15,7 @@ from qiln.training.job import make_job
 from tests.support.runs import command, tiny
 from tests.support.user_envs import Bandit, Steady
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 OPTIMIZER = optax.sgd(0.1)
 

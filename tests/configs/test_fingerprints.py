@@ -16,7 +16,7 @@ from qiln.reports.analysis import analyze
 from tests.support.runs import ROOT, train
 from tests.support.user_envs import Steady
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 SHORT = {"total_steps": 8, "eval_episodes": 0}
 

@@ -190,7 +190,7 @@ def test_replace_leaves_the_first_config_as_it_was():
     assert [given_in(x)["seed"].value for x in (config.replace(seed=2), config)] == [2, 1]
 
 
-def test_a_job_builds_the_settings_once(tmp_path, monkeypatch, shared_programs):
+def test_a_job_builds_the_settings_once(tmp_path, monkeypatch, shared_random_play):
     config = qiln.Config(**tiny(tmp_path, agent="c51", num_seeds=2, v_max=100))
     built, build = [], Assembly.build
     monkeypatch.setattr(Assembly, "build", lambda own, part: built.append(part) or build(own, part))

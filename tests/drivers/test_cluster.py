@@ -128,7 +128,7 @@ def test_only_a_failed_exchange_is_blamed_on_another_process(monkeypatch):
         raise ValueError("Incompatible shapes")
 
 
-@pytest.mark.usefixtures("shared_programs")
+@pytest.mark.usefixtures("shared_random_play")
 def test_a_signal_to_another_process_counts_after_the_last_chunk(fused_run, tmp_path, monkeypatch):
     monkeypatch.setattr(cluster, "largest", lambda _: [signal.SIGTERM])
     assert train_command(copy_of(fused_run, tmp_path)).status == 128 + signal.SIGTERM

@@ -11,7 +11,7 @@ from qiln.training.job import make_job
 from tests.support.runs import command, tiny, train, train_command
 from tests.support.training import HOST, assert_same_run, saved_state, train_until_killed
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 # A fast learner and a greedy actor, so that weights from different rounds choose differently.
 LAGGED = HOST | {"actor_lag": 2, "learning_rate": 0.1, "epsilon_start": 0, "epsilon_end": 0}

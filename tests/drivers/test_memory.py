@@ -131,7 +131,7 @@ def test_a_batch_that_needs_terabytes_is_refused(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.usefixtures("shared_programs")
+@pytest.mark.usefixtures("shared_random_play")
 def test_running_out_of_memory_later_gets_a_short_error(tmp_path, monkeypatch):
     monkeypatch.setattr(
         FusedDriver, "advance", lambda *_: jnp.zeros((2**28, 2**28)).block_until_ready()

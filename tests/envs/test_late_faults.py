@@ -50,12 +50,12 @@ def test_a_fault_after_the_last_step_that_counts_is_no_error():
 def test_training_names_the_fault(env, fault, tmp_path):
     flags = {"env_kwargs": {"fault": fault, "after": 1_010}, "num_envs": 1, "warmup_steps": 200}
     with pytest.raises(qiln.RunError, match=CAUSES[fault]):
-        train(tmp_path, env=ENVS + env, total_steps=1_100, **flags)
+        train(tmp_path, env=ENVS + env, total_steps=1_100, restart_steps=0, **flags)
 
 
 @pytest.mark.slow
 def test_a_value_far_outside_its_box_warns_once_in_training_and_in_evaluation(tmp_path, caplog):
-    flags = {"env_kwargs": {"fault": "outside", "after": 1_010}, "num_envs": 1}
+    flags = {"env_kwargs": {"fault": "outside", "after": 1_010}, "num_envs": 1, "restart_steps": 0}
     train(tmp_path, env=ENVS + "LateOnDevice", total_steps=1_300, eval_max_steps=1_020, **flags)
     warnings = [text.partition(",")[0] for text in caplog.messages if "far outside" in text]
     assert warnings == ["At step 1", "In evaluation"]

@@ -6,6 +6,8 @@ import qiln
 from qiln.configs.config import given_in
 from qiln.configs.resolve import resolve_flags, resolve_stored
 from qiln.envs.host import gym_source, serial
+from qiln.envs.settings import EnvSettings
+from qiln.envs.sources import open_source
 from tests.support.runs import command, train
 
 
@@ -21,8 +23,9 @@ def test_a_run_stored_without_noop_unit_continues_with_its_preset_in_frames(pres
 @pytest.mark.slow
 def test_a_run_that_stored_the_spaces_before_the_first_reset_goes_on(tmp_path, monkeypatch, caplog):
     flags = {"env": "tests.support.wayward_envs:Growing", "total_steps": 16}
+    before_reset = open_source(EnvSettings(env=flags["env"])).spec_before_reset
     with monkeypatch.context() as patch:
-        patch.setattr(gym_source, "_read_spec_after_reset", gym_source._read_spaces)
+        patch.setattr(gym_source, "_spec_after_reset", lambda *_: before_reset)
         patch.setattr(serial, "refuse_changed_spaces", lambda *_: None)
         train(tmp_path, **flags)
     train(tmp_path, **flags | {"total_steps": 24})

@@ -29,7 +29,7 @@ def match(env, kwargs, player=perfect, **flags):
     """The evaluator of a table that plays as `player` does, and that table's weights."""
     if env == "stones_on_host":
         pytest.importorskip("pettingzoo")
-    flags = {"hidden_sizes": "", "num_envs": 3, "eval_episodes": 8} | flags
+    flags = {"agent": "dqn", "hidden_sizes": "", "num_envs": 3, "eval_episodes": 8} | flags
     request = read_request(qiln.Config(env=GAMES + env, env_kwargs=kwargs, **flags))
     settings = resolve_flags(request.given, request.recipe).settings
     source = open_source(settings.env)

@@ -255,7 +255,7 @@ def test_rules_that_break_in_mid_run_end_it(tmp_path):
 
 
 @pytest.mark.thorough
-def test_a_pettingzoo_game_continues_exactly_and_in_workers(tmp_path, shared_programs):
+def test_a_pettingzoo_game_continues_exactly_and_in_workers(tmp_path, shared_random_play):
     flags = {"env": CONNECT_FOUR, "checkpoint_every": 100, "board_blocks": 0, "replay": "uniform"}
     whole = train(tmp_path / "whole", **flags)
     train_until_killed(tmp_path / "parts", 200, **flags)

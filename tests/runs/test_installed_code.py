@@ -13,7 +13,7 @@ from qiln.export import export_policy
 from tests.support.runs import command, train_command
 from tests.support.training import HOST, contents, copy_of
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 OVERWRITE = "--env=numpy:savetxt", '--env_kwargs={"fname": "thesis.txt", "X": [1]}'
 LIBRARY = """

@@ -19,7 +19,7 @@ from tests.support.training import (
     assert_same_arrays,
     contents,
     copy_of,
-    shared_programs,
+    shared_random_play,
 )
 
 TEXT_FILES = ("config.flags", "spec.json", "metrics.jsonl")
@@ -88,7 +88,7 @@ def intact(fused_run, tmp_path_factory):
             evaluators[key] = make(q, settings, *arguments)
         return evaluators[key]
 
-    with shared_programs(), pytest.MonkeyPatch.context() as patch:
+    with shared_random_play(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(evaluation, "Evaluator", evaluator)  # Tracing it would take most of the time,
         patch.setattr(output, "write_report", lambda *_: None)  # and so would drawing figures.
         longer = train(copy_of(fused_run, folder), total_steps=500).run_dir

@@ -18,7 +18,7 @@ from tests.support.synthetic_runs import write_run
 from tests.support.training import HOST, contents, copy_of
 from tests.support.user_envs import Steady
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 HERE = "tests.runs.test_secrets:"
 

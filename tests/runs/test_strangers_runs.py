@@ -14,7 +14,7 @@ from tests.support.runs import command, train_command
 from tests.support.synthetic_runs import write_run
 from tests.support.training import contents, copy_of
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 # Importing this module leaves a mark. Its part behaves as qiln's default does.
 MARKER = """

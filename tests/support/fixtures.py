@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import programs
 from tests.support.runs import ROOT, train
-from tests.support.training import HOST, shared_programs
+from tests.support.training import HOST, shared_random_play
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -23,23 +23,23 @@ def own_programs(monkeypatch):
     monkeypatch.setattr(programs, "first_made", lambda make, *parts: make())
 
 
-@pytest.fixture(name="shared_programs")
-def _shared_programs():
-    with shared_programs():
+@pytest.fixture(name="shared_random_play")
+def _shared_random_play():
+    with shared_random_play():
         yield
 
 
 @pytest.fixture(scope="session")
 def fused_run(tmp_path_factory):
     """400 steps that never stopped, with checkpoints at 100, 200, 300 and 400."""
-    with shared_programs():
+    with shared_random_play():
         return train(tmp_path_factory.mktemp("fused"), checkpoint_every=100).run_dir
 
 
 @pytest.fixture(scope="session")
 def host_run(tmp_path_factory):
     """The same on Gymnasium's CartPole."""
-    with shared_programs():
+    with shared_random_play():
         return train(tmp_path_factory.mktemp("host"), checkpoint_every=100, **HOST).run_dir
 
 

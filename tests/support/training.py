@@ -75,7 +75,7 @@ def copy_of(run_dir, tmp_path):
 
 
 @contextlib.contextmanager
-def shared_programs():
+def shared_random_play():
     """Runs with the same environment also share its random play, and so skip its warnings."""
     play = job_module.check_environment
 

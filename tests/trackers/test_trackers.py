@@ -20,7 +20,7 @@ from qiln.trackers.follower import Plan, Seed, SeedFollower, modified_at
 from tests.support.runs import command, train, train_command
 from tests.support.training import child_processes, copy_of, train_until_killed
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 GIF = b"GIF89a, the rest of which no client reads"
 

@@ -8,7 +8,7 @@ from qiln.runs.advice import advice_for
 from qiln.runs.diagnosis import Symptom
 from tests.support.runs import TASKS, train
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 # Every action pays the same here, so no policy beats random play.
 HOPELESS = {"env": TASKS + "Constant", "eval_episodes": 5, "total_steps": 8, "num_seeds": 2}

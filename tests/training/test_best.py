@@ -9,7 +9,7 @@ from qiln.runs.checkpoint import Checkpoint, write_checkpoint
 from tests.support.runs import train
 from tests.support.training import HOST, contents, copy_of, train_until_killed
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 
 def test_the_best_policy_is_kept_apart_across_a_kill(tmp_path):

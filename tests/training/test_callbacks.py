@@ -9,7 +9,7 @@ import pytest
 import qiln
 from tests.support.runs import as_flags, command, tiny, train, train_command
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 
 @pytest.mark.parametrize("answer", [Future(), "logged", [1], np.ones(2), 0, np.False_])
@@ -79,6 +79,6 @@ def test_settings_are_available_as_dicts(tmp_path):
     assert qiln.Config(v_min="-1").settings == {"v_min": -1.0}
 
     used = qiln.train(config.replace(agent="dqn")).settings
-    assert (used["seed"], used["discount"], used["reward_scale"]) == (3, 0.99, 1.0)
+    assert (used["seed"], used["discount"], used["reward_scale"]) == (3, 0.99, None)
     assert "run_dir" not in used
     assert qiln.train(qiln.Config(**used, run_dir=tmp_path)).settings == used

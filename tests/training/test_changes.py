@@ -20,7 +20,7 @@ from tests.support.training import (
     saved_state,
 )
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 
 def steps_with_replay(run_dir):

@@ -15,7 +15,7 @@ from tests.support.runs import as_flags, command, tiny, train, train_command
 from tests.support.synthetic_runs import write_run
 from tests.support.training import contents
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 # Tests share an evaluator, which keeps its first factory. So that one asks for the newest module.
 ENV = """

@@ -8,7 +8,7 @@ from tests.support.training import assert_same_run, train_until_killed
 
 ENVS = "tests.support.endless_envs:"
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 
 @pytest.fixture(autouse=True)

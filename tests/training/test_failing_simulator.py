@@ -21,7 +21,7 @@ from tests.support.training import (
     train_until_killed,
 )
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 DEFERRED = HOST | {"num_envs": 2, "steps_per_update": 10}
 

@@ -29,7 +29,7 @@ from tests.support.training import (
     wait_until,
 )
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 
 def assert_finite(run_dir):
@@ -144,7 +144,7 @@ def test_a_folder_in_use_is_refused(fused_run, tmp_path):
 def test_a_device_environment_that_pays_nan_stops_the_run(tmp_path):
     flags = {"env": f"{TASKS}Poisoned", "env_kwargs": {"step": 1_100}, "total_steps": 8_000}
     with pytest.raises(qiln.RunError, match=r"At step 4,400 .* reward was not finite"):
-        train(tmp_path, checkpoint_every=2_000, **flags)
+        train(tmp_path, checkpoint_every=2_000, restart_steps=0, **flags)
     assert checkpoint_steps(tmp_path) == [2_000, 4_000]
     assert_finite(tmp_path)
 

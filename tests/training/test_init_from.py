@@ -17,7 +17,7 @@ from tests.support.runs import command, train, train_command
 from tests.support.training import assert_same_arrays, copy_of, saved_state
 from tests.support.user_envs import Steady
 
-pytestmark = [pytest.mark.usefixtures("shared_programs"), pytest.mark.slow]
+pytestmark = [pytest.mark.usefixtures("shared_random_play"), pytest.mark.slow]
 
 NO_UPDATE = {"env": f"{__name__}:Scaled", "total_steps": 8, "eval_episodes": 0, "agent": "c51"}
 
@@ -52,7 +52,7 @@ def test_other_rewards_and_bounds_leave_the_values_as_they_were(
 def test_a_scale_of_your_own_wins_with_a_warning(source, tmp_path, caplog):
     train(tmp_path, init_from=source, reward_scale=0.5, **NO_UPDATE)
     np.testing.assert_allclose(q_values(tmp_path), 2 * q_values(source), rtol=1e-6)
-    assert "--reward_scale=0.5 differs from the 1.0 of --init_from" in caplog.text
+    assert "--reward_scale=0.5 differs from the auto of --init_from" in caplog.text
 
 
 class Wider(Scaled):

@@ -10,7 +10,7 @@ from tests.support.runs import train
 from tests.support.training import HOST, assert_same_run, train_until_killed
 from tests.support.user_envs import Steady
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 
 class Plant(Steady):

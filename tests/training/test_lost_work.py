@@ -20,7 +20,7 @@ from tests.support.training import (
     train_until_killed,
 )
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 
 def remove(path):

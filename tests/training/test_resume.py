@@ -59,7 +59,7 @@ def test_each_function_compiles_once_and_the_same_seed_gives_the_same_bits(
     assert_same_run(tmp_path, request.getfixturevalue(reference))
 
 
-@pytest.mark.usefixtures("shared_programs")
+@pytest.mark.usefixtures("shared_random_play")
 class TestExactResume:
     @pytest.mark.parametrize(("reference", "flags"), PATHS)
     def test_kills_in_and_after_the_warm_up_change_nothing(
@@ -134,7 +134,7 @@ class TestExactResume:
         assert saved_state(run_dir)["learner/agent/clock/low"] == (start + 200) // 4
 
 
-@pytest.mark.usefixtures("shared_programs")
+@pytest.mark.usefixtures("shared_random_play")
 class TestDamage:
     def test_the_checkpoint_before_a_damaged_one_is_used(self, fused_run, tmp_path):
         run_dir = copy_of(fused_run, tmp_path)
@@ -169,7 +169,7 @@ class TestDamage:
         assert_same_run(tmp_path, fused_run)
 
 
-@pytest.mark.usefixtures("shared_programs")
+@pytest.mark.usefixtures("shared_random_play")
 @pytest.mark.parametrize("name", ["../out", "my run", "~/x"])
 def test_a_folder_of_any_name_saves_moves_continues_and_loads(
     name, fused_run, tmp_path, monkeypatch
@@ -203,7 +203,7 @@ def test_a_folder_of_any_name_saves_moves_continues_and_loads(
     ],
     ids=["atari", "box2d", "recurrent", "rollout"],
 )
-@pytest.mark.usefixtures("shared_programs")
+@pytest.mark.usefixtures("shared_random_play")
 def test_other_environments_and_agents_resume_exactly(flags, tmp_path, caplog):
     flags = flags | {"eval_episodes": 0}
     train(tmp_path / "whole", **flags)
@@ -214,7 +214,7 @@ def test_other_environments_and_agents_resume_exactly(flags, tmp_path, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("shared_programs")
+@pytest.mark.usefixtures("shared_random_play")
 def test_episodes_that_do_not_repeat_are_cut_off_with_one_warning(tmp_path, caplog):
     flags = {"env": "tests.support.host_envs:Faulty", "env_kwargs": {"fault": "unseeded"}}
     train(tmp_path, total_steps=204, eval_episodes=0, **flags)

@@ -23,7 +23,7 @@ from tests.support.training import (
     saved_state,
 )
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 
 @pytest.mark.slow

@@ -19,18 +19,18 @@ from tests.support.training import (
     copy_of,
     poison_weights,
     saved_state,
-    shared_programs,
+    shared_random_play,
     train_until_killed,
 )
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 GROUP = {"num_seeds": 2, "checkpoint_every": 100}
 
 
 @pytest.fixture(scope="module")
 def group_run(tmp_path_factory):
-    with shared_programs():
+    with shared_random_play():
         return train(tmp_path_factory.mktemp("group"), **GROUP).run_dir
 
 

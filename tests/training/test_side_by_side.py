@@ -23,7 +23,7 @@ from tests.support.training import (
     wait_until,
 )
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 SEEDS = HOST | {"num_seeds": 2, "jobs": 2}
 OWN = "tests.training.test_side_by_side:own_cartpole"

@@ -18,7 +18,7 @@ from qiln.training.run_writer import RunWriter
 from tests.support.runs import train
 from tests.support.training import HOST, checkpoint_steps
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 
 def test_the_last_evaluation_runs_beside_the_save_and_its_line_follows_it(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from tests.support.host_envs import Counter
 from tests.support.runs import ROOT, command, reproducible_lines, tiny, train, train_command
 from tests.support.training import assert_same_run, checkpoint_steps
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_random_play")
 
 SPREAD_OUT = ["learner/q", "learner/td_error", "replay/priority"]
 OBSERVATION = [1.0, 0.5]
