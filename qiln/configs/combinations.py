@@ -129,7 +129,7 @@ def _split_values(text: str) -> Iterator[str]:
 def _assemble(given: Mapping[str, Entry]) -> Assembly:
     """Finds the flags in use, with those that a default sequence length brings in."""
     recipe = recipe_of(given)
-    # `allround` has priorities only on pictures, which is not known before the environment opens.
+    # `allround` has priorities only on large pictures, which are not known of before a run starts.
     flags = {flag.name for flag in flags_of(Prioritized)} - {x.name for x in flags_of(Uniform)}
     if (
         plain_name(given.get("agent", Entry(recipe.get("agent"))).value) == "allround"

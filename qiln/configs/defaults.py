@@ -15,7 +15,7 @@ from qiln.types import ObservationLeaf, Spec
 
 _SEQUENCE_LENGTH = 16
 _RESET_PERIODS = (4_000, 40_000)  # The shortest and the longest that `bbf` chooses, in updates.
-_UPDATES_ON_PLANES = 15_000  # About how many updates `allround` makes on small pictures.
+_UPDATES_ON_PLANES = 40_000  # About how many updates `allround` makes on small pictures.
 
 # The parts' own defaults suit vectors. These are for small pictures, large ones, and Atari.
 _GRIDS = {
@@ -96,21 +96,17 @@ def for_allround(given: Mapping[str, Entry], spec: Spec | None) -> dict[str, Any
     settings |= {"learning_rate": rate, "learning_rate_end": float(f"{rate / 100:.6g}")}
     if is_large:
         return settings | {"replay": "prioritized"}
-    if pictures and all(max(leaf.high) <= 1 for leaf in pictures):  # Planes, as in MinAtar.
-        # A multiple of the default number of environments keeps all rounds' blocks alike.
-        steps_per_update = float(np.clip(steps // _UPDATES_ON_PLANES // 8 * 8, 8, 64))
-        settings |= {"replay": "prioritized", "batch_size": 128, "target_period_updates": 10}
-        return settings | {"steps_per_update": steps_per_update}
+    settings["target_period_updates"] = 25
     if "n_step" not in given:
         # Long returns teach a fresh network quickly, and short ones are less noisy.
         settings |= {"n_step_start": 8, "n_step": 3, "anneal_updates": 10_000}
+    if pictures and all(max(leaf.high) <= 1 for leaf in pictures):  # Planes, as in MinAtar.
+        # A multiple of the default number of environments keeps all rounds' blocks alike.
+        steps_per_update = float(np.clip(steps // _UPDATES_ON_PLANES // 8 * 8, 8, 32))
+        return settings | {"batch_size": 64, "steps_per_update": steps_per_update}
     if not is_zero_sum:
         settings["epsilon_end"] = 0.05  # Noisy rewards need many tries of the second best action.
-    return settings | {
-        "hidden_sizes": (128, 128),
-        "target_period_updates": 25,
-        "warmup_steps": 1_000,
-    }
+    return settings | {"hidden_sizes": (128, 128), "warmup_steps": 1_000}
 
 
 def for_bbf(given: Mapping[str, Entry], spec: Spec | None) -> dict[str, Any]:

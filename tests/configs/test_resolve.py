@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Discrete
 import qiln
 from qiln.agents.exploration import EXPLORATIONS
 from qiln.agents.recipes import RECIPES
+from qiln.agents.returns import Watkins
 from qiln.cli.options import read_entries
 from qiln.configs.assembly import Assembly
 from qiln.configs.combinations import plan_sweep
@@ -201,11 +202,12 @@ def test_a_job_builds_the_settings_once(tmp_path, monkeypatch, shared_random_pla
 
 def test_allround_follows_the_given_length_and_rate():
     planes = spec_from_spaces(Box(0, 1, (10, 10, 4), bool), Discrete(3))
-    request = read_request(qiln.Config(agent="allround", total_steps=400_000, learning_rate=5e-4))
+    request = read_request(qiln.Config(agent="allround", total_steps=800_000, learning_rate=5e-4))
     values = resolve_new(request, planes, "minatar").values
-    assert (values["epsilon_steps"], values["learning_rate_steps"]) == (100_000, 400_000)
-    assert (values["learning_rate_end"], values["steps_per_update"]) == (5e-6, 24)
-    assert values["replay"] == "prioritized"
+    assert (values["epsilon_steps"], values["learning_rate_steps"]) == (200_000, 800_000)
+    assert (values["learning_rate_end"], values["steps_per_update"]) == (5e-6, 16)
+    assert (values["n_step_start"], values["n_step"]) == (8, 3)
+    assert resolve("--n_step=5").settings.agent.returns == Watkins(5)
 
 
 @pytest.mark.parametrize(
@@ -219,6 +221,6 @@ def test_rnd_lowers_epsilon_over_a_third_of_the_run(given, steps):
 
 
 def test_a_sweep_of_allround_keeps_the_flags_of_priorities(tmp_path):
-    shared = {"env": Entry("minatar/breakout")}
+    shared = {"env": Entry("ALE/Pong-v5")}
     configs = plan_sweep(["priority_exponent 0.3 0.6"], shared, tmp_path)
     assert [x.settings["priority_exponent"] for x in configs.values()] == [0.3, 0.6]
