@@ -142,8 +142,12 @@ class SourceRun:
             return weights
         arrays = flatten(weights)
         arrays |= {name: x for name, x in self.scales.items() if name in arrays}
-        with_scales: Variables = unflatten(arrays, weights, self.name)
-        return with_scales
+        inherited: Variables = unflatten(arrays, weights, self.name)
+        if not (inherited.reward_scale and weights.reward_scale):
+            return inherited
+        # The new task's rewards may have other units, so its first ones set the scale anew.
+        scale = weights.reward_scale._replace(factor=inherited.reward_scale.factor)
+        return inherited._replace(reward_scale=scale)
 
     def warn_of_other_values(self, resolved: Resolved) -> None:
         for difference in self._differences(resolved, _COMPARED):
