@@ -20,13 +20,14 @@ from qiln.envs.codec import describe_path, random_action
 from qiln.envs.faults import Fault, find_faults
 from qiln.envs.host.gym_source import GymSource
 from qiln.envs.host.stepper import explain
+from qiln.envs.opening import Opening
 from qiln.envs.ranges import check_range, with_measured_range
 from qiln.envs.settings import EnvSettings
 from qiln.errors import RunError, UsageError
 from qiln.types import Array, PyTree, Spec, TimeStep
 
 STEPS = 1_000
-REPEATED_STEPS = 50
+_TIMED_STEPS = 50
 SLOW_STEPS_PER_SECOND = 200
 _SEED = 0
 
@@ -96,17 +97,18 @@ def check_environment(
 
 def repeats_itself(source: HostSource) -> bool:
     """Only the checker's test of whether a seed and the same actions give the same steps."""
-    noises, actions = np.random.default_rng(_SEED), list[Any]()
+    noises = np.random.default_rng(_SEED)
     try:
         with contextlib.closing(source.open(range(1), _SEED, "checking")) as envs:
-            opening = [envs.reset()]
-            if not _repeats(envs, opening, actions):  # Most live systems fail before any action.
+            opening = Opening(step := envs.reset())
+            if not opening.repeats_on(envs):  # Most live systems fail before any action.
                 return False
-            for _ in range(REPEATED_STEPS):
-                actions.append(_random_actions(source.spec, opening[-1], noises))
-                envs.send(actions[-1])
-                opening.append(envs.receive())
-            return _repeats(envs, opening, actions)
+            for _ in range(STEPS):
+                if opening.is_long_enough:
+                    break
+                envs.send(actions := _random_actions(source.spec, step, noises))
+                opening.add(actions, step := envs.receive())
+            return opening.has_varied and opening.repeats_on(envs)
     except RunError as error:
         raise UsageError(f"In a random play before training: {error}") from error
 
@@ -147,25 +149,25 @@ def _play_on_host(
     seconds = 0.0
     step = envs.reset()
     extremes = {name: (x[0], x[0]) for name, x in step.observation.items()}
-    opening, actions, steps = [step], [], [step._replace(observation={})]
+    opening, steps = Opening(step), [step._replace(observation={})]
     for count in range(1, STEPS + 1):
-        actions.append(_random_actions(source.spec, step, noises))
+        actions = _random_actions(source.spec, step, noises)
         started = time.perf_counter()
-        envs.send(actions[-1])
+        envs.send(actions)
         step = envs.receive()
         seconds += time.perf_counter() - started
         for name, x in step.observation.items():
             least, greatest = extremes[name]
             extremes[name] = np.minimum(least, x[0]), np.maximum(greatest, x[0])
         steps.append(step._replace(observation={}))
-        if count <= REPEATED_STEPS:
-            opening.append(step)
-        if count == REPEATED_STEPS and isinstance(source, GymSource) and not source.is_vector:
+        if not opening.is_long_enough:
+            opening.add(actions, step)
+        if count == _TIMED_STEPS and isinstance(source, GymSource) and not source.is_vector:
             _hint_at_workers(count / seconds, settings)  # Now, as the rest may take minutes.
 
     drawn_from = [name for name, state in _global_generators().items() if state != generators[name]]
-    repeats = _repeats(envs, opening, actions)
-    if drawn_from or not repeats:
+    repeats = opening.has_varied and opening.repeats_on(envs)
+    if drawn_from or (opening.has_varied and not repeats):
         draws = f"draws from {' and '.join(drawn_from)}"
         _logger.warning(
             "The environment %s, so its episodes will not repeat: a run will differ for the same "
@@ -188,19 +190,6 @@ def _global_generators() -> dict[str, bytes]:
         "NumPy's global generator (np.random)": pickle.dumps(np.random.get_state()),
         "Python's global generator (random)": pickle.dumps(random.getstate()),
     }
-
-
-def _repeats(envs: HostEnvs, opening: list[TimeStep], actions: list[Any]) -> bool:
-    same = functools.partial(np.array_equal, equal_nan=True)
-    for count, before in enumerate(opening):
-        if count:
-            envs.send(actions[count - 1])
-        again = envs.receive() if count else envs.reset()
-        # Info may hold clock times, and nothing is learned from it.
-        matches = jax.tree.map(same, before._replace(info=None), again._replace(info=None))
-        if not jax.tree.all(matches):
-            return False
-    return True
 
 
 def _hint_at_workers(speed: float, settings: EnvSettings) -> None:

@@ -5,6 +5,7 @@ Compiled code cannot raise an error. It records a `Fault`, and the host reports 
 
 import enum
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -104,6 +105,31 @@ def find_faults(spec: Spec, timestep: TimeStep, xp: Any) -> Any:
         for branch in xp.split(timestep.mask, np.cumsum(spec.action_sizes)[:-1].tolist(), 1):
             found.append(_where(~(branch.any(1) | timestep.last), Fault.MASK, xp))
     return functools.reduce(xp.maximum, found)
+
+
+class HostCheck:
+    """Tells quickly whether a host step has a wrong value that would spoil a learner.
+
+    Steppers check casts, masks and the rules of games themselves, and other integers are harmless.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        self._floats = [x.name for x in spec.observations if np.dtype(x.dtype).kind == "f"]
+        self._categories = [
+            (x.name, *limits)
+            for x in spec.observations
+            if x.kind == "categorical" and (limits := _limits(x))
+        ]
+
+    def passes(self, step: TimeStep) -> bool:
+        for name in self._floats:
+            if 0 in np.isfinite(step.observation[name]).tobytes():  # Quicker than `all`.
+                return False
+        for name, low, high in self._categories:
+            x = step.observation[name].reshape(len(step.reward), -1)
+            if 1 in ((x < low) | (x > high)).tobytes():
+                return False
+        return math.isfinite(sum(step.reward.tolist()))
 
 
 def _where(condition: Any, fault: Fault, xp: Any) -> Any:

@@ -22,7 +22,7 @@ from qiln.drivers.logged import LoggedData
 from qiln.drivers.metrics import Divergence, Metrics
 from qiln.engine.scopes import SPLIT
 from qiln.envs.faults import Fault, find_faults
-from qiln.errors import RunError, Stopped
+from qiln.errors import QilnError, RunError, Stopped
 from qiln.processes.signals import StopSignals
 from qiln.runs.metrics_log import TRAINING_TAG
 from qiln.runs.trees import is_finite
@@ -192,10 +192,11 @@ class Loop:
             raise RunError(f"{failure}\n{error}") from failure.__cause__
         if self._signals.received and not writer.failure:  # It may have ended the simulator too.
             raise Stopped(self._signals.received)
-        outcome = writer.failure or (
-            f"The run is saved at step {self._counters.step:,}. The same command continues it."
-        )
-        raise RunError(f"{failure}\n{outcome}") from failure.__cause__
+        raise RunError(f"{failure}\n{writer.failure or self._saved_note}") from failure.__cause__
+
+    @property
+    def _saved_note(self) -> str:
+        return f"The run is saved at step {self._counters.step:,}. The same command continues it."
 
     def _next_chunk(self) -> int:
         counters, settings = self._counters, self._settings
@@ -339,10 +340,15 @@ class Loop:
         except Stopped:
             self._save()
             raise
-        except Exception:
+        except Exception as error:
             if jax.process_count() == 1:  # With several hosts, all must take part in a save.
                 with contextlib.suppress(RunError):
                     self._save()
+                    self._wait_for_saves()
+                    if self._training and isinstance(error, QilnError):
+                        error.args = (f"{error}\n{self._saved_note}",)
+                    elif self._training:
+                        error.add_note(self._saved_note)
             raise
 
     @contextlib.contextmanager

@@ -8,8 +8,9 @@ import pytest
 
 import qiln
 from tests.support.fixed_policies import fixed
-from tests.support.host_envs import Masked, advance, opened
+from tests.support.host_envs import Faulty, Masked, advance, opened
 from tests.support.runs import train
+from tests.support.training import checkpoint_steps
 from tests.support.wayward_envs import Growing, Late, LateOnDevice
 
 ENVS = "tests.support.wayward_envs:"
@@ -51,6 +52,24 @@ def test_training_names_the_fault(env, fault, tmp_path):
     flags = {"env_kwargs": {"fault": fault, "after": 1_010}, "num_envs": 1, "warmup_steps": 200}
     with pytest.raises(qiln.RunError, match=CAUSES[fault]):
         train(tmp_path, env=ENVS + env, total_steps=1_100, restart_steps=0, **flags)
+    assert checkpoint_steps(tmp_path) == ([1_011] if env == "Late" else [])
+
+
+@pytest.mark.parametrize("fault", CAUSES)
+def test_a_wrong_host_step_never_reaches_the_learner(fault):
+    with opened(Late, env_kwargs={"fault": fault, "after": 1}) as envs:
+        envs.reset()
+        advance(envs, [[0, 0]])
+        with pytest.raises(qiln.RunError, match=CAUSES[fault]):
+            advance(envs, [[0, 0]])
+        assert envs.snapshot()["lengths"].tolist() == [2, 2]
+
+
+def test_outside_training_an_error_shows_no_number_of_a_stream():
+    with opened(lambda: Faulty("raise"), range(100_000, 100_001), purpose="evaluation") as envs:
+        envs.reset()
+        with pytest.raises(qiln.RunError, match="Environment 0 failed"):
+            advance(envs, [[0]])
 
 
 @pytest.mark.slow

@@ -132,6 +132,7 @@ class TestFailingSimulator:
             monkeypatch.setattr(CartPoleEnv, "step", paying)
             return advance(driver, *arguments[:2], 2)
 
+        monkeypatch.setattr(Streams, "_refuse_faults", lambda *_: None)  # Let the NaN slip through.
         monkeypatch.setattr(HostDriver, "advance", pay_nan_and_then_raise)
         outcome = train_command(tmp_path, **HOST)
         assert outcome.status == 1 and "reward was not finite" in outcome.stderr

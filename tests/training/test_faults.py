@@ -65,8 +65,8 @@ def test_a_signal_saves_logs_no_extra_line_and_sets_the_status(
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("reward", "At step 240 of seed 0, the environment's reward was not finite"),
-        ("observation", "At step 240 of seed 0, the environment's observation was not finite"),
+        ("reward", "Environment 0 gave a wrong step: the environment's reward was not finite"),
+        ("observation", "wrong step: the environment's observation was not finite"),
         ("crash", "gearbox"),
     ],
 )
@@ -92,7 +92,8 @@ def test_a_faulty_environment_stops_the_run_with_its_cause(
         patch.setattr(HostDriver, "advance", advance_to_fault)
         outcome = train_command(tmp_path, checkpoint_every=236, **HOST)
     assert outcome.status == 1 and message in outcome.stderr
-    assert checkpoint_steps(tmp_path) == ([236, 240] if fault == "crash" else [236])
+    assert checkpoint_steps(tmp_path) == [236, 240] and "saved at step 240" in outcome.stderr
+    assert_finite(tmp_path)
     assert train_command(tmp_path, **HOST).status == 0
     assert_same_run(tmp_path, host_run)
 
@@ -130,6 +131,17 @@ def test_a_callback_that_raises_loses_no_training(fused_run, tmp_path):
     assert checkpoint_steps(tmp_path) == [200]
     train(tmp_path)
     assert_same_run(tmp_path, fused_run)
+
+
+@pytest.mark.parametrize("error", [qiln.RunError, OSError])
+def test_a_failed_last_evaluation_says_that_the_run_is_saved(error, tmp_path, monkeypatch):
+    def fail(*_):
+        raise error("The server is down.")
+
+    monkeypatch.setattr(loop.LineLogger, "_evaluate", fail)
+    with pytest.raises(error, match=r"server is down.\nThe run is saved at step 400"):
+        train(tmp_path, eval_every=0)
+    assert checkpoint_steps(tmp_path) == [400]
 
 
 def test_a_folder_in_use_is_refused(fused_run, tmp_path):

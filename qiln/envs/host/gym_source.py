@@ -15,7 +15,7 @@ from gymnasium.vector.utils import iterate
 from qiln.envs import codec, entries
 from qiln.envs.base import HostEnvs, HostSource, Purpose
 from qiln.envs.host.serial import MASK_METHOD, Lease, SerialStepper
-from qiln.envs.host.stepper import Stepper, explain, split_reset
+from qiln.envs.host.stepper import Stepper, explain, shown_numbers, split_reset
 from qiln.envs.host.streams import Streams, reset_seed
 from qiln.envs.host.vector import VectorStepper, check_autoreset_mode, has_mask_method
 from qiln.envs.host.watchdog import time_limit
@@ -95,7 +95,7 @@ class GymSource(HostSource):
     def open(self, indices: range, seed: int, purpose: Purpose, render: bool = False) -> HostEnvs:
         settings = self._settings
         factory = self._factory.offer("render_mode", "rgb_array") if render else self._factory
-        checking = purpose == "checking"
+        checking, numbers = purpose == "checking", shown_numbers(indices, purpose)
         build = functools.partial(
             _build_serial, factory, self.spec, settings.log_info, checking, self.watcher
         )
@@ -103,13 +103,13 @@ class GymSource(HostSource):
         if workers and factory.owned and not (checking or self.is_vector):
             from qiln.envs.host.workers import WorkerStepper
 
-            stepper: Stepper = WorkerStepper(build, indices, workers, settings.env_timeout_seconds)
+            stepper: Stepper = WorkerStepper(build, numbers, workers, settings.env_timeout_seconds)
         else:
             with time_limit(settings.env_timeout_seconds * len(indices)):
                 if self.is_vector:
                     stepper = self._build_vector(factory, len(indices), purpose)
                 else:
-                    stepper = build(indices)
+                    stepper = build(numbers)
         return Streams(
             stepper,
             self.spec,

@@ -22,8 +22,8 @@ from qiln.envs.host.stepper import (
     split_reset,
     with_float64,
 )
+from qiln.envs.host.task_rewards import TaskRewards
 from qiln.envs.host.watcher import Watcher
-from qiln.envs.host.wrappers import TaskRewards
 from qiln.errors import UsageError
 from qiln.types import Spec, TimeStep
 
@@ -87,7 +87,7 @@ class SerialStepper(Stepper):
     ) -> None:
         self._lease, self._spec, self._indices = lease, spec, indices
         self._log_info, self._declared_spec = log_info, spec
-        self._watcher, self._task_rewards = watcher, list(map(TaskRewards.of, lease.envs))
+        self._watcher, self._task_rewards = watcher, list(map(TaskRewards, lease.envs))
         if precise:
             self._spec = spec = with_float64(spec)
         self._layout = [(x.name, (len(indices), *x.shape), x.dtype) for x in spec.observations]
@@ -119,10 +119,12 @@ class SerialStepper(Stepper):
             for row, env in enumerate(self._lease.envs):
                 if row not in seeds:
                     choices, start = self._actions[row], self._plain_start
+                    if (task_rewards := self._task_rewards[row]).normalizers:
+                        task_rewards.clear()
                     observation, reward, terminated, truncated, info = env.step(
                         codec.decode_action(spec, choices) if start is None else choices[0] + start
                     )
-                    if task_rewards := self._task_rewards[row]:
+                    if task_rewards.normalizers:
                         reward = task_rewards.behind(_as_reward(reward))
                     rewards[row] = reward if type(reward) is float else _as_reward(reward)
                     if terminated or truncated:
@@ -132,6 +134,7 @@ class SerialStepper(Stepper):
                 elif seeds[row] != IDLE:
                     observation, info = split_reset(env.reset(seed=seeds[row]))
                     firsts[row] = True
+                    self._task_rewards[row].find_normalizers()
                     self._check_spaces(row, only_if_replaced=True)
                 else:
                     continue

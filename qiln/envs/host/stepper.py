@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qiln.envs import codec
+from qiln.envs.base import Purpose
 from qiln.errors import QilnError, RunError, UsageError
 from qiln.types import Spec, TimeStep
 
@@ -51,6 +52,11 @@ class Stepper(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """Frees the environments."""
+
+
+def shown_numbers(indices: range, purpose: Purpose) -> range:
+    """How messages number environments. Outside training, an index only picks a stream of seeds."""
+    return indices if purpose == "training" else range(len(indices))
 
 
 def explain(error: BaseException) -> str:

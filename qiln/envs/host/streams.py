@@ -1,9 +1,11 @@
 """Gives each environment a seeded stream of episodes, and restores it when a run continues.
 
 Pickling does not keep the state of ALE or Box2D. So an environment's state is described by its
-last seeded reset and the actions since, and is restored by playing them again.
+last seeded reset and the actions since, and is restored by playing them again. A checksum of
+each step shows when such a replay goes astray, so that it stops there.
 """
 
+import array
 import contextlib
 import functools
 import hashlib
@@ -13,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qiln.envs.base import HostEnvs, Purpose, Snapshot
-from qiln.envs.host.stepper import IDLE, EnvRaised, Stepper
+from qiln.envs.faults import Fault, HostCheck, find_faults
+from qiln.envs.host.stepper import IDLE, EnvRaised, Stepper, shown_numbers
 from qiln.envs.host.watchdog import Watchdog
 from qiln.envs.restarts import relative_length
 from qiln.errors import RunError
@@ -56,7 +59,10 @@ class Streams(HostEnvs):
         self._stepper, self._indices, self._seed, self._purpose = stepper, indices, seed, purpose
         self._shape = len(indices), len(spec.action_sizes)
         self._branch_starts = np.cumsum([0, *spec.action_sizes[:-1]])
-        self._round_bytes = 4 * self._shape[0] * self._shape[1]
+        self._spec, self._numbers = spec, shown_numbers(indices, purpose)
+        # Evaluation and the checker judge values themselves, as not all their steps count.
+        self._check = HostCheck(spec) if purpose == "training" else None
+        self._round_bytes = 4 * self._shape[0] * (self._shape[1] + 1)
         most_rounds = min(MAX_LOGGED_STEPS, MAX_LOGGED_BYTES // self._round_bytes)
         self._max_rounds = most_rounds if repeatable else 0
         self._watchdog = Watchdog(timeout_seconds)
@@ -81,17 +87,9 @@ class Streams(HostEnvs):
     def receive(self) -> TimeStep:
         with self._watchdog:
             step = self._stepper.finish()
-        if step.mask is not None:
-            allows = np.logical_or.reduceat(step.mask, self._branch_starts, axis=1).all(axis=1)
-            stuck = ~(allows | step.last)
-            if stuck.any():
-                raise RunError(
-                    f"The action mask of environment {self._indices[stuck.argmax()]} allows "
-                    "nothing in mid-episode. True means allowed. If no action is possible, end the "
-                    "episode."
-                )
+        self._refuse_faults(step)
         # A step counts only now, so a snapshot holds no step that has failed or is in flight.
-        self._count_round()
+        self._count_round(step)
         step = self._truncated(step)
         if any(step.last.tolist()):
             self._due = self._due_after(step)
@@ -105,11 +103,13 @@ class Streams(HostEnvs):
         lengths = self._lengths()
         rounds = max(1, *lengths)  # Checkpoints cannot hold empty arrays.
         tail = self._log[-rounds * self._round_bytes :].rjust(self._round_bytes, b"\0")
-        actions = np.frombuffer(tail, np.int32).reshape(rounds, *self._shape)
+        log, size = np.frombuffer(tail, np.int32).reshape(rounds, -1), len(lengths)
+        actions, checksums = log[:, :-size].reshape(rounds, *self._shape), log[:, -size:]
         return {
             "counts": np.array(self._counts, np.int32),  # [envs]
             "lengths": np.array(lengths, np.int32),  # [envs]
             "actions": actions.swapaxes(0, 1).copy(),  # [envs, rounds, branches], newest last
+            "checksums": checksums.T.copy(),  # [envs, rounds], of the steps that answered them
         }
 
     def restore(self, snapshot: Snapshot | None, newest: TimeStep) -> NDArray[np.bool_]:
@@ -123,9 +123,11 @@ class Streams(HostEnvs):
             self._counts = np.asarray(snapshot["counts"]).tolist()
             rounds = np.asarray(snapshot["actions"], np.int32).swapaxes(0, 1).copy()
             lengths = np.asarray(snapshot["lengths"]) * self._repeatable
+            # Older checkpoints have no checksums, and 0 stands for an unknown one.
+            checksums = np.asarray(snapshot.get("checksums", np.zeros(rounds.shape[1::-1]))).T
             # An environment that does not repeat its episode may refuse a logged action.
             with contextlib.suppress(EnvRaised):
-                failed = self._repeat(rounds, lengths, newest)
+                failed = self._repeat(rounds, checksums.astype(np.int32), lengths, newest)
         if self._stepper.reseed_after is None and failed.any():
             failed[:] = True
         self._due = sorted({*self._due_after(newest), *np.flatnonzero(failed).tolist()})
@@ -150,19 +152,38 @@ class Streams(HostEnvs):
     def _rewind(self) -> None:
         size = len(self._indices)
         self._round = 0
-        self._log = bytearray()  # The newest rounds of actions, as int32 [rounds, envs, branches].
+        # The newest rounds as int32: each has its actions [envs, branches], then checksums [envs].
+        self._log = bytearray()
         self._trim_at_bytes = 0
         self._retired = {}
         self._counts = [-1] * size  # The number of each environment's last seeded reset.
         self._seeded_at = [-1] * size  # The round of that reset.
         self._due = list(range(size))  # The environments that get a seeded reset in the next round.
 
-    def _count_round(self) -> None:
+    def _refuse_faults(self, step: TimeStep) -> None:
+        """Keeps a wrong step from the learner, whose state can then still be saved."""
+        if step.mask is not None:
+            allows = np.logical_or.reduceat(step.mask, self._branch_starts, axis=1).all(axis=1)
+            stuck = ~(allows | step.last)
+            if stuck.any():
+                raise RunError(
+                    f"The action mask of environment {self._numbers[stuck.argmax()]} allows "
+                    "nothing in mid-episode. True means allowed. If no action is possible, end the "
+                    "episode."
+                )
+        if self._check and not self._check.passes(step):
+            codes = find_faults(self._spec, step, np)
+            number, fault = self._numbers[codes.argmax()], Fault(codes.max())
+            raise RunError(f"Environment {number} gave a wrong step: {fault.cause}. {fault.advice}")
+
+    def _count_round(self, step: TimeStep) -> None:
         while self._due:
             position = self._due.pop()
             self._counts[position] += 1
             self._seeded_at[position] = self._round
         self._log += self._sent
+        is_replayed = self._repeatable and self._purpose == "training"
+        self._log += _checksums(step) if is_replayed else bytes(4 * self._shape[0])
         self._round += 1
         if len(self._log) > self._trim_at_bytes:
             self._trim()
@@ -204,21 +225,31 @@ class Streams(HostEnvs):
         self._trim_at_bytes = len(self._log) + 1024 * self._round_bytes
 
     def _repeat(
-        self, rounds: NDArray[np.int32], lengths: NDArray[np.int32], newest: TimeStep
+        self,
+        rounds: NDArray[np.int32],
+        checksums: NDArray[np.int32],
+        lengths: NDArray[np.int32],
+        newest: TimeStep,
     ) -> NDArray[np.bool_]:
-        """Plays the logs so that all end in the same round. Returns which differ from `newest`."""
+        """Plays the logs so that all end in the same round. Returns which went astray.
+
+        `rounds` holds actions `[rounds, envs, branches]`, and `checksums` is `[rounds, envs]`.
+        """
         failed: NDArray[np.bool_] = lengths == 0
         starts = len(rounds) - lengths
-        self._log, self._round = bytearray(rounds.tobytes()), len(rounds)
+        log = np.hstack([rounds.reshape(len(rounds), -1), checksums])
+        self._log, self._round = bytearray(log.tobytes()), len(rounds)
         self._seeded_at = starts.tolist()
         for number, actions in enumerate(rounds):
-            if failed.all():
+            if failed.all() or (failed.any() and self._stepper.reseed_after is None):
                 return failed
             seeds = dict.fromkeys(np.flatnonzero(failed | (starts > number)).tolist(), IDLE)
             seeds |= {i: self._seed_of(i) for i in np.flatnonzero(starts == number).tolist()}
             self._stepper.start(actions, seeds)
             with self._watchdog:
                 step = self._stepper.finish()
+            is_known = (starts <= number) & (checksums[number] != 0)
+            failed |= is_known & (checksums[number] != np.frombuffer(_checksums(step), np.int32))
             if self._stepper.reseed_after == 0 and number < len(rounds) - 1:
                 failed |= step.last & (starts <= number)  # It ended sooner than it did before.
 
@@ -229,3 +260,12 @@ class Streams(HostEnvs):
             if replayed is not None:
                 failed |= (replayed != np.asarray(original)).reshape(len(failed), -1).any(axis=1)
         return failed
+
+
+def _checksums(step: TimeStep) -> bytes:
+    """Returns four bytes for each environment's reward and observation."""
+    sums = array.array("I", step.reward.tobytes())
+    for name in sorted(step.observation):
+        rows = np.ascontiguousarray(step.observation[name])
+        sums = array.array("I", map(zlib.crc32, rows, sums))
+    return sums.tobytes()

@@ -22,8 +22,8 @@ from qiln.envs.host.stepper import (
     split_reset,
     with_float64,
 )
+from qiln.envs.host.task_rewards import TaskRewards
 from qiln.envs.host.watcher import Watcher
-from qiln.envs.host.wrappers import TaskRewards
 from qiln.errors import UsageError
 from qiln.types import Spec, TimeStep
 
@@ -77,7 +77,8 @@ class VectorStepper(Stepper):
         self._lease, self._spec, self._size, self._log_info = lease, spec, size, log_info
         self._encoded_spec = with_float64(spec) if precise else spec
         self._env = lease.envs[0]
-        self._watcher, self._task_rewards = watcher, TaskRewards.of(self._env)
+        self._watcher = watcher
+        self._task_rewards = [TaskRewards(self._env, row) for row in range(self._env.num_envs)]
         self._actions = np.zeros((self._env.num_envs, len(spec.action_sizes)), np.int32)
         self._last = np.ones(self._env.num_envs, bool)
         self._seed: int | None = None
@@ -108,14 +109,21 @@ class VectorStepper(Stepper):
             actions = [codec.decode_action(spec, choices) for choices in self._actions]
             empty: Any = create_empty_array(space, count)
             batch = concatenate(space, actions, empty)
-            observation, reward, terminated, truncated, info = env.step(batch)
-            if self._task_rewards:
-                reward = self._task_rewards.behind(reward)
             first = self._last
+            normalized = {row: x for row, x in enumerate(self._task_rewards) if x.normalizers}
+            for task_rewards in normalized.values():
+                task_rewards.clear()
+            observation, reward, terminated, truncated, info = env.step(batch)
+            reward = np.array(reward, float)
+            for row, task_rewards in normalized.items():
+                if not first[row]:
+                    reward[row] = task_rewards.behind(float(reward[row]))
         else:
             observation, info = split_reset(env.reset(seed=self._seed))
             reward = terminated = truncated = np.zeros(count, bool)
             first = np.ones(count, bool)
+        for row in np.flatnonzero(first).tolist():
+            self._task_rewards[row].find_normalizers()
         last = np.logical_or(terminated, truncated)
         self._last = last.copy()
         if self._rounds % SPACE_CHECK_PERIOD == 0:

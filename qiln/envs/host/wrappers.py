@@ -4,19 +4,19 @@
 and which no checkpoint holds. They are known by their attributes, so copies of them count too.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
-import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from qiln.envs.base import as_time_limit
-from qiln.errors import UsageError
 
 _LIMIT = "_max_episode_steps"  # `TimeLimit` shows its limit in `spec` only if the env has one.
-_REWARD_STATISTICS, _OBSERVATION_STATISTICS = "return_rms", "obs_rms"
+REWARD_STATISTICS, _OBSERVATION_STATISTICS = "return_rms", "obs_rms"
 _UPDATES = "update_running_mean"
+_ENVIRONMENTS = (gymnasium.Env, VectorEnv)
 
 
 def declared_time_limit(env: Any) -> int | None:
@@ -29,7 +29,7 @@ def normalizer_fault(env: Any) -> str | None:
     """Says which wrapper to drop, if one keeps statistics that qiln cannot do without."""
     vector = env.unwrapped if isinstance(env, VectorEnv) else None
     is_remote = isinstance(vector, AsyncVectorEnv)
-    if is_remote and _attributes(vector, _REWARD_STATISTICS):
+    if is_remote and _attributes(vector, REWARD_STATISTICS):
         return (
             "The members of the AsyncVectorEnv use NormalizeReward, which hides the task's own "
             "rewards. Drop that wrapper: qiln scales rewards for the learner by itself."
@@ -46,86 +46,34 @@ def normalizer_fault(env: Any) -> str | None:
     return None
 
 
-class TaskRewards:
-    """Reads rewards from beneath `NormalizeReward`, and so before any clipping of its output."""
-
-    def __init__(self, taps: list["_Tap"]) -> None:
-        self._taps = taps
-
-    @classmethod
-    def of(cls, env: Any) -> "TaskRewards | None":
-        """Returns None unless the environment, or each member of a vector, normalizes rewards."""
-        taps = [_tap(member) for member in _local_members(env)]
-        if not (taps and all(taps)):
-            taps = [_tap(env)]
-        return cls([tap for tap in taps if tap]) if all(taps) else None
-
-    def behind(self, given: Any) -> Any:
-        """The rewards `[envs]` since the last call or reset. The wrappers made them `given`."""
-        rewards = np.hstack([tap.take() for tap in self._taps])
-        if (np.abs(np.sign(rewards) - np.sign(np.ravel(given))) > 0).any():
-            raise UsageError(
-                "A wrapper around NormalizeReward changes the sign of a reward, so the task's own "
-                "reward is unclear. Drop NormalizeReward: qiln scales rewards by itself."
-            )
-        return rewards
-
-
-class _Tap:
-    """Sums the rewards that pass, since a wrapper further out may repeat an action."""
-
-    env: Any
-    _total: Any = 0.0
-
-    def take(self) -> Any:
-        total, self._total = self._total, 0.0
-        return total
-
-    def reset(self, **kwargs: Any) -> Any:
-        self._total = 0.0
-        return self.env.reset(**kwargs)
-
-    def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        self._total = self._total + np.ravel(result[1])
-        return result
-
-
-class _SingleTap(_Tap, gymnasium.Wrapper):
-    pass
-
-
-class _VectorTap(_Tap, VectorWrapper):
-    pass
-
-
-def _tap(env: Any) -> _Tap | None:
-    """Puts a tap beneath the innermost `NormalizeReward`. It changes nothing that passes."""
-    normalizers = [layer for layer in _layers(env) if _REWARD_STATISTICS in vars(layer)]
-    if not normalizers:
-        return None
-    inner = normalizers[-1].env
-    if isinstance(inner, _Tap):
-        return inner
-    tap = _VectorTap(inner) if isinstance(inner, VectorEnv) else _SingleTap(inner)
-    normalizers[-1].env = tap
-    return tap
-
-
-def _layers(env: Any) -> Iterator[Any]:
+def layers(env: Any) -> Iterator[Any]:
     """Yields the wrappers, from the outermost in."""
-    while isinstance(env, gymnasium.Wrapper | VectorWrapper):
+    while isinstance(env, (gymnasium.Wrapper, VectorWrapper)):
         yield env
         env = env.env
 
 
-def _local_members(env: Any) -> list[Any]:
-    return list(env.unwrapped.envs) if isinstance(env.unwrapped, SyncVectorEnv) else []
+def held_environments(env: Any) -> Iterator[Any]:
+    """Yields the attributes that are environments, and the members of collections of them."""
+    for value in getattr(env, "__dict__", {}).values():
+        if isinstance(value, _ENVIRONMENTS):
+            yield value
+        elif isinstance(value, (list, tuple, dict)):
+            members = value.values() if isinstance(value, dict) else value
+            # A long list of other things is left at its first member.
+            yield from itertools.takewhile(lambda x: isinstance(x, _ENVIRONMENTS), members)
 
 
 def _holders(env: Any, name: str) -> list[Any]:
-    """The wrappers in this process that have the attribute `name`."""
-    return [x for one in (env, *_local_members(env)) for x in _layers(one) if name in vars(x)]
+    """The wrappers in this process that have the attribute `name`, also in held environments."""
+    found, waiting, seen = list[Any](), [env], set[int]()
+    while waiting:
+        one = waiting.pop()
+        found += [layer for layer in layers(one) if name in vars(layer)]
+        if id(one.unwrapped) not in seen:
+            seen.add(id(one.unwrapped))
+            waiting += held_environments(one.unwrapped)
+    return found
 
 
 def _attributes(env: Any, name: str) -> list[Any]:

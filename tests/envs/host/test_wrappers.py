@@ -31,6 +31,28 @@ class TwoStepsAtOnce(gymnasium.Wrapper):
         return observation, reward + more, *rest
 
 
+class Bonus(gymnasium.Wrapper):
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward + 50 * (terminated or truncated), terminated, truncated, info
+
+
+class Facade(Steady):
+    """Plays an environment that it holds, and that refers back to it."""
+
+    def __init__(self, make, rebuilds=False):
+        super().__init__()
+        self.make, self.rebuilds, self.inner = make, rebuilds, make()
+
+    def reset(self, *, seed=None, options=None):
+        self.inner = self.make() if self.rebuilds else self.inner
+        self.inner.unwrapped.holder = self
+        return self.inner.reset(seed=seed)
+
+    def step(self, action):
+        return self.inner.step(action)
+
+
 class OwnNormalizer(wrappers.NormalizeReward):
     pass
 
@@ -43,6 +65,12 @@ class OwnNormalizer(wrappers.NormalizeReward):
         lambda: OwnNormalizer(task()),
         lambda: wrappers.TransformReward(normalized(), lambda reward: np.clip(reward, -10, 10)),
         lambda: TwoStepsAtOnce(normalized()),
+        lambda: wrappers.ClipReward(normalized(), -1, 1),
+        lambda: wrappers.TransformReward(normalized(), np.float32),
+        lambda: Facade(normalized),
+        lambda: Facade(normalized, rebuilds=True),
+        lambda: wrappers.NormalizeReward(Facade(normalized)),
+        lambda: SyncVectorEnv([lambda: Facade(normalized, rebuilds=True), task]),
         lambda: wrappers.NormalizeReward(wrappers.TransformReward(Steady(4), lambda x: 25 * x)),
         lambda: SyncVectorEnv([normalized] * 2),
         lambda: wrappers.vector.NormalizeReward(SyncVectorEnv([task] * 2)),
@@ -57,6 +85,12 @@ def test_rewards_come_from_beneath_a_normalizer(env):
     ("env", "wrapper"),
     [
         (lambda: wrappers.TransformReward(normalized(), np.negative), "NormalizeReward"),
+        (lambda: wrappers.TransformReward(normalized(), lambda x: x / 2), "NormalizeReward"),
+        (lambda: wrappers.TransformReward(normalized(), lambda x: x - 0.01), "NormalizeReward"),
+        (lambda: Bonus(normalized()), "NormalizeReward"),
+        (lambda: wrappers.NormalizeReward(Bonus(normalized())), "NormalizeReward"),
+        (lambda: SyncVectorEnv([lambda: Bonus(Facade(normalized))] * 2), "NormalizeReward"),
+        (lambda: Facade(lambda: wrappers.NormalizeObservation(task())), "NormalizeObservation"),
         (lambda: wrappers.NormalizeObservation(task()), "NormalizeObservation"),
         (
             lambda: SyncVectorEnv([lambda: wrappers.NormalizeObservation(task())] * 2),
