@@ -103,7 +103,7 @@ def run(arguments: Sequence[str]) -> None:
     parts = stored.q, settings, open_for_evaluation(settings, stored.q.spec)
     opponent = find_opponent(settings, stored.q.spec, options.allow_imports)
     evaluator = Match(*parts, opponent) if opponent else Evaluator(*parts)
-    evaluator.is_other_task |= "env" in given or "env_kwargs" in given
+    evaluator.is_other_task |= stored.is_other_task
     if options.video:
         from qiln.inference.filming import film_to_file
 

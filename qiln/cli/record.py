@@ -147,7 +147,7 @@ def _of_run(options: Options, given: dict[str, Any]) -> "_Setup":
     )
     settings, spec = stored.resolved.settings, stored.q.spec
     source, firm_steps = open_for_evaluation(settings, spec), settings.evaluation.eval_max_steps
-    is_endless = spec.is_endless and given.keys().isdisjoint(_TASK)
+    is_endless = spec.is_endless and not (stored.is_other_task or "eval_env_kwargs" in given)
     cap = Cap(firm_steps or usual_cap(source, spec, is_endless), bool(firm_steps or is_endless))
     return source, PolicyPlayer(Evaluator(stored.q, settings, source), stored.variables), cap
 

@@ -14,7 +14,15 @@ from qiln.configs import defaults
 from qiln.configs.assembly import Assembly
 from qiln.configs.flagfile import Assignment, read_flagfile
 from qiln.configs.run_settings import Settings
-from qiln.configs.schema import Entry, Flag, all_flags, known_flags, pick_name, read_value
+from qiln.configs.schema import (
+    Entry,
+    Flag,
+    all_flags,
+    known_flags,
+    pick_name,
+    read_value,
+    with_secrets_filled,
+)
 from qiln.configs.trust import refuse_outside_code, refuse_untrusted_code
 from qiln.configs.values import MAX_JSON_DEPTH, as_text
 from qiln.errors import UsageError, suggest
@@ -95,11 +103,11 @@ class Config:
     def __init__(self, flagfile: FlagFiles = (), **settings: Any) -> None:
         files = [flagfile] if isinstance(flagfile, str | os.PathLike) else flagfile
         assignments = [one for file in files for one in read_flagfile(os.fspath(file))]
-        self._set(entries_of(assignments) | _entries_from(settings))
+        self._set(_overridden(entries_of(assignments), _entries_from(settings)))
 
     def replace(self, **settings: Any) -> Self:
         """Returns a copy with these settings changed."""
-        return self._of(self._entries | _entries_from(settings))
+        return self._of(_overridden(self._entries, _entries_from(settings)))
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -149,13 +157,22 @@ def given_in(config: Config) -> dict[str, Entry]:
 
 def entries_of(assignments: Iterable[Assignment]) -> dict[str, Entry]:
     """Keeps the last assignment of each flag. A bare `--name` is True, and `--noname` False."""
-    entries = {}
+    entries: dict[str, Entry] = {}
     for one in assignments:
         name, value = one.name, True if one.text is None else one.text
         positive = name.removeprefix("no").lstrip("_")
         if one.text is None and name not in known_flags() and name.startswith("no"):
             name, value = positive, False
-        entries[name] = Entry(value, one.origin, one.typed, one.run_file)
+        entries = _overridden(entries, {name: Entry(value, one.origin, one.typed, one.run_file)})
+    return entries
+
+
+def _overridden(earlier: Mapping[str, Entry], later: Mapping[str, Entry]) -> dict[str, Entry]:
+    """Later flags win, but secrets alone fill in the earlier value, which gains no trust by it."""
+    entries = {**earlier, **later}
+    for name in later.keys() & earlier.keys():
+        if filled := with_secrets_filled(earlier[name].value, later[name].value):
+            entries[name] = earlier[name]._replace(value=filled)
     return entries
 
 

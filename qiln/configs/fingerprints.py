@@ -43,6 +43,13 @@ def fingerprint(value: object) -> Fingerprint:
     return Fingerprint(*(_digest(_Walk(whole).describe(value)) for whole in (False, True)))
 
 
+def secrets_of_object(value: object) -> list[str]:
+    """The texts that a fingerprint leaves out of what the object was made from."""
+    walk = _Walk(whole=False)
+    walk.describe(value)
+    return sorted(walk.secrets)
+
+
 def source_digest(text: str) -> str | None:
     """A digest of the user's source files behind a flag's `module:name`s, if it has any.
 
@@ -87,10 +94,11 @@ class _Walk:
         self._whole = whole
         self._open: list[int] = []  # The objects that are being described, which ends cycles.
         self._count = 0
+        self.secrets: set[str] = set()
 
     def describe(self, value: Any) -> Any:
         if isinstance(value, _CONSTANTS):
-            return repr(_without_secret(value))
+            return repr(self._without_secret(value))
         self._count += 1
         if id(value) in self._open or len(self._open) > _MAX_DEPTH or self._count > _MAX_OBJECTS:
             return "..."
@@ -99,6 +107,13 @@ class _Walk:
             return [type(value).__qualname__, self._contents(value)]
         finally:
             self._open.pop()
+
+    def _without_secret(self, value: object, name: object = "") -> object:
+        """An object stays the same when its key is rotated, and its digest gives no key away."""
+        if type(value) is not str or (redacted := redact(value, str(name))) == value:
+            return value
+        self.secrets.add(value)
+        return redacted
 
     def _contents(self, value: Any) -> Any:
         if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
@@ -110,7 +125,7 @@ class _Walk:
         if isinstance(value, set | frozenset):
             return sorted(map(self.describe, value), key=repr)
         if isinstance(value, Mapping):
-            items = ((key, _without_secret(x, key)) for key, x in value.items())
+            items = ((key, self._without_secret(x, key)) for key, x in value.items())
             return sorted(map(self.describe, items), key=repr)
         if isinstance(value, functools.partial):
             return self.describe((value.func, value.args, value.keywords))
@@ -196,11 +211,6 @@ class _Walk:
         """Leaves out the containers that a run may fill, such as a list that logs calls."""
         changeable = list, dict, set, np.ndarray
         return self.describe({k: x for k, x in variables.items() if not isinstance(x, changeable)})
-
-
-def _without_secret(value: object, name: object = "") -> object:
-    """An object stays the same when its key is rotated, and its digest gives no password away."""
-    return redact(value, str(name)) if type(value) is str else value
 
 
 def _instructions(code: CodeType) -> Iterable[dis.Instruction]:

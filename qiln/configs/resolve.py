@@ -24,7 +24,7 @@ from qiln.configs.fingerprints import Fingerprint, fingerprint, source_digest
 from qiln.configs.flagfile import format_flag
 from qiln.configs.presets import is_in_preset
 from qiln.configs.run_settings import HardwareSettings, RunSettings, Settings
-from qiln.configs.schema import Entry, Flag, known_flags, read_value, stored_text
+from qiln.configs.schema import Entry, Flag, known_flags, read_value, stored_text, without_secrets
 from qiln.configs.values import as_text, is_placeholder, plain_name, with_digest, without_digest
 from qiln.data.settings import DataSettings
 from qiln.envs.settings import EnvSettings
@@ -232,7 +232,8 @@ def refuse_placeholder(name: str, value: Any) -> None:
     if has_redaction(value) and name != "label":
         raise UsageError(
             f"A run stores no password, key or token, and this command needs the one in --{name}. "
-            f"Pass {format_flag(name, as_text(value))} with the real value in place of {REDACTED}."
+            f"Pass {format_flag(name, without_secrets(name, as_text(value)))} with the real value "
+            f"in place of {REDACTED}."
         )
 
 

@@ -72,8 +72,8 @@ class RunSettings:
     )
     ignore_edits: bool = setting(
         False,
-        "Keep a run's results, though you have edited its environment or its parts since. Give it "
-        "once, after an edit that cannot affect them.",
+        "Keep a run's results, though you have edited its code, a data file or a secret since. "
+        "Give it once, after an edit that cannot affect them.",
         effect=_LOCAL,
     )
     log_every: int = setting(5_000, "Steps between log lines.", NOT_NEGATIVE, effect=_INCIDENTAL)

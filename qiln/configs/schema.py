@@ -16,7 +16,7 @@ import flax.linen as nn
 from qiln.configs.run_settings import Settings
 from qiln.configs.values import as_text, coerce_value, parse_value, plain_name
 from qiln.errors import UsageError, suggest
-from qiln.redaction import redact
+from qiln.redaction import REDACTED, has_redaction, redact
 from qiln.settings import Declaration
 
 
@@ -107,6 +107,24 @@ def without_secrets(name: str, text: str) -> str:
             value = parse_value(text, dict)
             return text if (redacted := redact(value, name)) == value else as_text(redacted)
     return str(redact(text, name))
+
+
+def with_secrets_filled(stored: object, given: object) -> str | None:
+    """Merges keyword arguments into `stored` ones, if they do nothing but give secrets again."""
+    if not (isinstance(stored, str) and stored.startswith("{") and has_redaction(stored)):
+        return None
+    with contextlib.suppress(ValueError):  # The flag is refused when it is read.
+        return as_text(_filled(parse_value(stored, dict), coerce_value(given, dict[str, Any])))
+    return None
+
+
+def _filled(stored: Any, given: Any, name: str = "") -> Any:
+    if stored == REDACTED or (REDACTED in str(stored) and redact(given, name) == stored):
+        return given
+    are_dicts = isinstance(stored, dict) and isinstance(given, dict)
+    if are_dicts and given and given.keys() <= stored.keys():
+        return stored | {key: _filled(stored[key], x, key) for key, x in given.items()}
+    raise ValueError("The value is no secret of the run.")
 
 
 def pick_name(text: str, names: Mapping[str, Any], where: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from qiln.configs.resolve import Resolved, resolve_stored
-from qiln.configs.schema import Entry, known_flags, without_secrets
+from qiln.configs.schema import Entry, known_flags, with_secrets_filled, without_secrets
 from qiln.configs.values import as_text
 from qiln.engine.actor import Actor
 from qiln.engine.q_function import QFunction, Variables
@@ -45,6 +45,7 @@ class StoredPolicy:
     q: QFunction
     variables: Variables
     step: int
+    is_other_task: bool = False  # Whether it is to play in another environment than the run's.
 
     @classmethod
     @fixed_working_directory()
@@ -68,7 +69,9 @@ class StoredPolicy:
         """
         folder, objects = RunFolder.at(run_dir), objects or {}
         stored = folder.read_flags()
-        trusted = {*objects, *(overrides or ())}
+        # Secrets alone fill in the run's own value, which is then checked like the run's others.
+        filled = _filled_flags(stored, overrides or {})
+        trusted = {*objects, *(overrides or ())} - filled.keys()
         folder.config.refuse_untrusted(
             {name: text for name, text in stored.items() if name not in trusted},
             allow_imports,
@@ -79,7 +82,7 @@ class StoredPolicy:
         others = objects.keys() - _NOT_FOR_ACTING.keys() - secrets.keys()
         resolved, changes = resolve_stored(
             {name: Entry(objects[name]) for name in others},
-            {**stored, **secrets, **_NOT_FOR_ACTING, **(overrides or {})},
+            {**stored, **secrets, **_NOT_FOR_ACTING, **(overrides or {}), **filled},
         )
         resolved.require_objects(*ACTING_PARTS, *(resolved.values.keys() - known_flags().keys()))
         for change in changes:
@@ -104,10 +107,11 @@ class StoredPolicy:
         """Loads a policy that is to play in its environment, with the flags that are `given`."""
         overrides: dict[str, object] = {"log_info": ()}
         own = RunFolder.at(run_dir).read_flags()
-        if any(
+        is_other_task = any(
             without_secrets(name, as_text(given[name])) != without_secrets(name, own[name])
-            for name in given.keys() & {"env", "env_kwargs"}
-        ):  # The stored keyword arguments were meant for another environment.
+            for name in (given.keys() & {"env", "env_kwargs"}) - _filled_flags(own, given).keys()
+        )
+        if is_other_task:  # The stored keyword arguments were meant for another environment.
             overrides |= {"env_kwargs": {}, "eval_env_kwargs": {}}
         stored = cls.load(run_dir, which, {}, allow_imports, overrides | dict(given))
         stored.resolved.require_objects("env", "env_kwargs", "eval_env_kwargs")
@@ -116,4 +120,10 @@ class StoredPolicy:
                 "This run has learned from logs alone. Name an environment with --env, or "
                 "estimate its return with `qiln eval --data=PATH`."
             )
-        return stored
+        return dataclasses.replace(stored, is_other_task=is_other_task)
+
+
+def _filled_flags(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, str]:
+    if "env" in given and without_secrets("env", as_text(given["env"])) != stored["env"]:
+        return {}
+    return {x: text for x in given if (text := with_secrets_filled(stored.get(x), given[x]))}

@@ -166,6 +166,9 @@ def _doubts_about_code(method: Method) -> Iterator[str]:
         digests = [run.code_digests for run in runs if run.code_digests]
         if edited := [f"--{name}" for name in differing(digests)]:
             yield f"{subject} whose code or objects differ in {some_of(edited)}."
+        inputs = {item for run in runs for item in run.input_digests.items()}
+        if changed := sorted({str(x) for x, digest in inputs if dict(inputs)[x] != digest}):
+            yield f"{subject} that differ in the {some_of(changed)}."
         unknown = {
             f"--{name}"
             for run in runs

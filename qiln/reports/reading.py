@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +14,7 @@ import numpy as np
 from qiln.configs import defaults
 from qiln.configs.fingerprints import is_same_code
 from qiln.configs.flagfile import CONFIG_NAME, SPEC_NAME
+from qiln.configs.inputs import Input
 from qiln.configs.resolve import affects_learning, text_if_not_stored
 from qiln.configs.schema import known_flags, without_secrets
 from qiln.configs.values import as_text, is_placeholder, parse_value
@@ -44,6 +45,7 @@ class Run:
     at_default: frozenset[str]  # The settings that have the default for this environment.
     suite: str
     code_digests: dict[str, str]  # By flag, of the user's code that trained it.
+    input_digests: dict[Input, str]
     last_step: int
     score_step: int  # Where the metric was last logged, which may be long before the last step.
     is_finished: bool
@@ -108,6 +110,7 @@ def read_runs(folders: Sequence[str], metric: str, x_axis: XAxis, notes: list[st
         notes.append(f"Left out, as they have logged no {metric}: {some_of(without_metric)}.")
     _fill_in_newer_flags(runs)
     _mark_edited_code(runs)
+    _mark_edited_inputs(runs)
     return runs
 
 
@@ -150,6 +153,23 @@ def _mark_edited_code(runs: Sequence[Run]) -> None:
             for run in group:
                 values = run.flags if name in TASK_FLAGS else run.settings
                 values[name] += f" (code {run.code_digests[name]})"
+
+
+def _mark_edited_inputs(runs: Sequence[Run]) -> None:
+    """Where a flag stood for several versions of a file or a secret, adds the version to it.
+
+    A new secret may be a rotated key, so it counts only if two runs differ in nothing else.
+    """
+    for one in sorted({x for run in runs for x in run.input_digests}):
+        group = [run for run in runs if one in run.input_digests and one.flag in run.flags]
+        versions: dict[Hashable, set[str]] = {}
+        for run in group:
+            task = (run.flags.get(name) for name in ("label", *TASK_FLAGS))
+            twins = (run.seed, *task, *sorted(run.settings.items())) if one.is_secret else ()
+            versions.setdefault(twins, set()).add(run.input_digests[one])
+        for run in group if any(len(x) > 1 for x in versions.values()) else ():
+            values = run.flags if one.flag in TASK_FLAGS else run.settings
+            values[one.flag] += f" ({one.subject} {run.input_digests[one]})"
 
 
 def _find(root: Path, notes: list[str]) -> Iterator[Path]:
@@ -232,6 +252,7 @@ def _run(
         at_default,
         suite,
         code,
+        config.input_digests(),
         last_step,
         score_step,
         is_finished,

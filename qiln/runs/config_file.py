@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib.metadata
 import logging
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,18 +12,20 @@ from typing import Any
 from qiln import __version__
 from qiln.configs.fingerprints import is_same_code
 from qiln.configs.flagfile import MAX_BYTES, VERSIONS_COMMENT, format_flag
+from qiln.configs.inputs import Input
 from qiln.configs.resolve import Change, Resolved
 from qiln.configs.schema import without_secrets
 from qiln.configs.textfile import read_text
 from qiln.configs.trust import refuse_untrusted_code
 from qiln.configs.values import is_placeholder, without_digest
 from qiln.files import exists
-from qiln.redaction import redact
+from qiln.redaction import redact_prose
 from qiln.runs.stored_flags import parse_stored, refuse_incomplete
 
 _logger = logging.getLogger(__name__)
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "gymnasium", "numpy")
 _VERSIONS, _CODE, _CHANGE = VERSIONS_COMMENT, "# Code of --", "# Changed at step "
+_INPUT, _INPUT_FIELDS = "# Input of --", re.compile(r"(\w+), (.+), key (\w+): (\w+)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +50,23 @@ class ConfigFile:
         """By flag, a digest of the user's code as it was when the run last trained."""
         return dict(line.partition(": ")[::2] for line in self._comments(_CODE))
 
+    def input_digests(self) -> dict[Input, str]:
+        """Digests of the secrets and the files with which the run last trained."""
+        matches = filter(None, map(_INPUT_FIELDS.match, self._comments(_INPUT)))
+        return {Input(x[1], x[2], x[3]): x[4] for x in matches}
+
+    def edited_inputs(self, digests: Mapping[Input, str]) -> list[Input]:
+        before = self.input_digests()
+        return [x for x, now in digests.items() if before.get(x, now) != now]
+
+    def render_inputs(self, digests: Mapping[Input, str], step: int) -> str:
+        """The file's text with only these digests of inputs, and a comment on each edit."""
+        lines = read_text(self.path, MAX_BYTES).rstrip("\n").split("\n")
+        first, *rest = (line for line in lines if not line.startswith(_INPUT))
+        new = (f"{_INPUT}{x.flag}, {x.subject}, key {x.key_id}: {y}" for x, y in digests.items())
+        edits = (f"{_CHANGE}{step}: the {x}" for x in self.edited_inputs(digests))
+        return "\n".join([first, *new, *rest, *edits])
+
     def render(self, resolved: Resolved, step: int) -> str:
         """The file's new text, with a comment for each change ever made while continuing."""
         before, history = self.read() if exists(self.path) else {}, self._comments(_CHANGE)
@@ -64,8 +84,9 @@ class ConfigFile:
         digests = self.code_digests() | ({} if is_finished else resolved.code_digests)
         lines = [
             _VERSIONS + (trained_with[0] if trained_with else _versions()),
+            *(_INPUT + line for line in self._comments(_INPUT)),
             *(f"{_CODE}{name}: {digest}" for name, digest in digests.items()),
-            *(_CHANGE + " ".join(redact(change).splitlines()) for change in history),
+            *(_CHANGE + " ".join(redact_prose(change).splitlines()) for change in history),
             *(format_flag(name, text) for name, text in texts.items()),
         ]
         return "\n".join(lines)

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from qiln.configs.flagfile import CONFIG_NAME, SPEC_NAME
+from qiln.configs.inputs import Input
 from qiln.configs.resolve import Resolved
 from qiln.configs.trust import remember_as_own
 from qiln.configs.values import parse_value
@@ -157,6 +158,11 @@ class RunFolder:
     def write_edits(self, digests: dict[str, str], step: int) -> None:
         """Records new digests of the user's code in `config.flags`, and changes no flag."""
         self._write_texts({CONFIG_NAME: self.config.render_edits(digests, step)})
+
+    def write_inputs(self, digests: dict[Input, str], step: int) -> None:
+        """Records the digests of secrets and files in `config.flags`, and changes no flag."""
+        if digests != self.config.input_digests():
+            self._write_texts({CONFIG_NAME: self.config.render_inputs(digests, step)})
 
     def _write_texts(self, texts: dict[str, str]) -> None:
         try:

@@ -127,7 +127,7 @@ def _set_aside_outdated_best(member: Member, job: Job) -> None:
         and resolved.flags[name].declaration.effect is Effect.ADJUSTABLE
         and (stored[name] != text if name in stored else name in changed)
     ]
-    names += [f"the code of --{name}" for name in edited_scoring(resolved, folder)]
+    names += edited_scoring(resolved, job.files, folder)
     if names and (path := folder.set_aside_best()):
         _logger.warning(
             "Changing %s changes the evaluation, so new scores are not compared with earlier ones. "

@@ -13,6 +13,7 @@ from qiln.configs import logged
 from qiln.configs.cautions import warn_of_doubtful_flags, warn_of_slow_environment
 from qiln.configs.config import Config, refuse_unknown
 from qiln.configs.fingerprints import fingerprint
+from qiln.configs.inputs import NamedFile, named_files
 from qiln.configs.resolve import (
     Change,
     Request,
@@ -23,7 +24,7 @@ from qiln.configs.resolve import (
     resolve_stored,
 )
 from qiln.configs.run_settings import RunSettings, Settings
-from qiln.configs.schema import Entry
+from qiln.configs.schema import Entry, with_secrets_filled
 from qiln.data.logs import Logs
 from qiln.data.summary import warn_of_doubtful_data
 from qiln.drivers.base import Driver
@@ -79,6 +80,7 @@ class Job:
     source_run: SourceRun | None = None  # That of `--init_from`.
     saved_devices: int | None = None  # Those of a continued run with several seeds.
     logs: Logs | None = None
+    files: list[NamedFile] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.agent = self._build_agent()
@@ -234,6 +236,7 @@ def _new_job(request: Request, folder: RunFolder) -> Job:
         refuse_placeholder(name, getattr(request.env, name))
     source_run = SourceRun.read(request, request.run) if request.run.init_from else None
     unused_env = fingerprint(request.env.env)  # Opening an environment may change the object.
+    files = named_files(request.env)
     data_share = logged.data_share_of(request)
     data = logged.find_data(request, request.data.data) if data_share else None
     with _naming_origin(request.given.get("env")):
@@ -260,7 +263,7 @@ def _new_job(request: Request, folder: RunFolder) -> Job:
         spec = source_run.scale_alike(spec, resolved)
         source_run.warn_of_other_values(resolved)
     resolved = with_restart_steps(_with_max_resets(resolved, spec), spec)
-    job = Job(resolved, spec, source, [], play, source_run, logs=logs)
+    job = Job(resolved, spec, source, [], play, source_run, logs=logs, files=files)
     if play and not job.settings.agent.is_offline:
         warn_of_slow_environment(resolved.values, play.steps_per_second)
     warn_of_doubtful_flags(request.given, resolved.values, spec, isinstance(source, DeviceEnv))
@@ -281,16 +284,23 @@ def _with_max_resets(resolved: Resolved, spec: Spec) -> Resolved:
 
 def _continued_job(request: Request, folder: RunFolder) -> Job:
     stored = folder.read_flags()
-    not_given = {name: text for name, text in stored.items() if name not in request.given}
+    # Secrets alone fill in the run's own value, which is then checked like the run's others.
+    filled = {
+        name: entry._replace(value=text)
+        for name, entry in request.given.items()
+        if (text := with_secrets_filled(stored.get(name), entry.value))
+    }
+    not_given = {x: text for x, text in stored.items() if x not in request.given or x in filled}
     # A stored recipe is never imported: the run has stored each flag that it set.
     folder.config.refuse_untrusted(not_given, request.run.allow_imports, unused=["agent"])
     refuse_stored_folder(not_given)
     # The user's own recipe may hold a secret, which the run did not store.
     secrets = {x: Entry(y) for x, y in request.recipe.items() if has_redaction(stored.get(x))}
-    resolved, changes = resolve_stored(secrets | logged.with_data_located(request), stored)
+    resolved, changes = resolve_stored(secrets | logged.with_data_located(request) | filled, stored)
     resolved.require_objects()
     source_run = _source_still_needed(request, resolved.settings.run, folder)
     settings, spec, source = resolved.settings, folder.read_spec(), None
+    files = named_files(settings.env)
     if settings.env.env or not settings.agent.is_offline:
         source = open_source(settings.env)
         refuse_other_environment(source, spec, "The environment now")
@@ -298,9 +308,9 @@ def _continued_job(request: Request, folder: RunFolder) -> Job:
         # Older runs did not store what the checker found.
         spec = dataclasses.replace(spec, repeats=repeats_itself(source))
     logs = logged.read_again(request, settings, spec, source) if settings.agent.data_share else None
-    job = Job(resolved, spec, source, changes, None, source_run, saved_devices(folder), logs)
+    job = Job(resolved, spec, source, changes, None, source_run, saved_devices(folder), logs, files)
     _refuse_misleading_changes(job, folder)
-    refuse_outdated_scores(resolved, job.folders_in(folder).values(), job.last_step)
+    refuse_outdated_scores(resolved, files, job.folders_in(folder).values(), job.last_step)
     for change in changes:
         if change.swaps_objects:
             _logger.warning(

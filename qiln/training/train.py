@@ -24,6 +24,7 @@ from qiln.runs.folder import RunFolder
 from qiln.trackers.tracking import tracking
 from qiln.training import messages
 from qiln.training.claim import DEFAULT_PARENT, Claim, claim_run
+from qiln.training.edits import recording_inputs
 from qiln.training.group import GroupTrainer
 from qiln.training.log_lines import Callback, call_each
 from qiln.training.result import Result, read_result
@@ -54,6 +55,8 @@ def train(config: Config, callback: Callback | None = None) -> Result:
     with cluster.lost_peers_explained(), contextlib.ExitStack() as locks:
         claim = claim_run(config, request.run.run_dir, locks)
         if cluster.is_leader():
+            job, steps = claim.job, {one.folder: one.step for one in claim.members}
+            locks.enter_context(recording_inputs(job.resolved, job.files, steps, job.last_step))
             starts = {one.seed: (one.folder.path, one.step) for one in claim.members}
             locks.enter_context(tracking(claim.job.resolved, claim.folder.path, starts))
         with StopSignals() as signals, out_of_memory_explained():

@@ -65,6 +65,24 @@ CONFIGURED = Remote(service_token="hunter-instance")
         ("https://a/b?n=1&access_token=abcd&m=2", "https://a/b?n=1&access_token=<secret>&m=2"),
         ("Server=db;Pwd=abc;Db=x", "Server=db;Pwd=<secret>;Db=x"),
         ('{"password": "a b", "n": "c"}', '{"password": "<secret>", "n": "c"}'),
+        ({"api_key_prod": "a", "password2": "b", "pw": "c", "passcode": 1234}, None),
+        ({"db_password_reader": "a", "token_2": "abcd", "key_eu": "3f9a8b7c6d5e4f3a"}, None),
+        ({"tokens": {"a": "3f9a8b7c6d5e", "b": "c"}}, {"tokens": {"a": "<secret>", "b": "c"}}),
+        (
+            ["X-Api-Key: a", "Authorization: Basic YQ==", "Accept: b"],
+            ["X-Api-Key: <secret>", "Authorization: <secret>", "Accept: b"],
+        ),
+        ([["X-Api-Key", "a"], ["Accept", "b"]], [["X-Api-Key", "<secret>"], ["Accept", "b"]]),
+        (["sim", "--password", "a", "-n", "b"], ["sim", "--password", "<secret>", "-n", "b"]),
+        ("sim --api-key a --pw 'b c' -n d", "sim --api-key <secret> --pw '<secret>' -n d"),
+        ("get -H 'X-Api-Key: a' b", "get -H 'X-Api-Key: <secret>' b"),
+        ('["--password", "a"]', '["--password", "<secret>"]'),
+        ("postgres://ann:12/xyz@db/x", "postgres://ann:<secret>@db/x"),
+        ("ann:a@tcp(db:3306)/plant", "ann:<secret>@tcp(db:3306)/plant"),
+        ("ann:a@db:3306", "ann:<secret>@db:3306"),
+        ("Server=x;Password = a b;Pwd={c;d}", "Server=x;Password = <secret>;Pwd=<secret>"),
+        ("https://a/w?appid=3f9a8b7c6d5e&q=b", "https://a/w?appid=<secret>&q=b"),
+        ("keyserver=https://a?token=abcd", "keyserver=https://a?token=<secret>"),
     ],
 )
 def test_a_secret_is_replaced(value, stored):
@@ -79,6 +97,12 @@ def test_ordinary_keywords_stay():
         **{"password_file": "a.txt", "api_key_env": "KEY", "secret_word": "apple", "secret": 7},
         **{"author": "ann", "compass": "north", "monkey": "bo", "use_auth": True, "api_key": ""},
         **{"url": "http://ann@db:80/a@b?key=red", "id": "minigrid:MiniGrid-Empty-5x5-v0"},
+        **{"moves": ["pass", "bet"], "items": ["key", "door"], "password_length": 8, "appid": "7"},
+        **{
+            "args": ["--password-file", "a", "--no-auth", "b", "--auth", "--fast"],
+            "goal": "key: a",
+        },
+        **{"cmd": "sim --num-keys 3 --max-tokens 9", "auth_mode": "basic", "mail": "mailto:a@b.c"},
     }
     assert redact(ordinary) == ordinary
 
@@ -96,10 +120,11 @@ def test_a_key_is_stored_nowhere_and_may_be_rotated(tmp_path):
     assert train("hunter-one").status == 0
     stored = (run_dir / "config.flags").read_text()
     assert '"pg://ann:<secret>@db/plant", "num_keys": 3' in stored
-    assert "is finished" in train("hunter-two").stderr
+    assert "is finished" in train("hunter-one").stderr
+    assert "secret in --env_kwargs has changed" in train("hunter-two").stderr
     assert (run_dir / "config.flags").read_text() == stored
     assert train("hunter-two", total_steps=16).status == 0
-    assert "cannot change --env_kwargs" in train("hunter-two", env_kwargs='{"api_key": "x"}').stderr
+    assert "cannot change --env_kwargs" in train("hunter-two", env_kwargs='{"num_keys": 4}').stderr
     refused = train("expired-hunter", total_steps=24)
     assert refused.status == 2 and "Nobody knows <secret>" in refused.stderr
 
@@ -115,6 +140,32 @@ def test_a_key_is_stored_nowhere_and_may_be_rotated(tmp_path):
 
     assert not [path for path, data in contents(run_dir).items() if b"hunter" in data]
     assert not [one for one in outcomes if "hunter" in one.stdout + one.stderr]
+
+
+def shop(api_key, pay=1, limit=5, **_):
+    return Steady(limit, pay)
+
+
+def test_a_secret_that_is_given_again_joins_the_other_keywords(tmp_path):
+    run_dir, again = tmp_path / "run", '--env_kwargs={"api_key": "hunter-one"}'
+    flags = {"env_kwargs": '{"pay": 3, "api_key": "hunter-one"}', "eval_env_kwargs": '{"limit": 7}'}
+    assert train_command(run_dir, env=f"{HERE}shop", total_steps=8, **flags).status == 0
+    assert '"mean_return": 21.0' in command("eval", f"--run_dir={run_dir}", again).stdout
+    assert command("train", f"--run_dir={run_dir}", again).status == 0
+    config = qiln.Config(run_dir / "config.flags", env_kwargs={"api_key": "b"})
+    assert config.settings["env_kwargs"] == {"pay": 3, "api_key": "b"}
+    assert config.replace(env_kwargs={"pay": 2}).settings["env_kwargs"] == {"pay": 2}
+
+    # The user has vouched for the secret only, and not for the code that the run names beside it.
+    with (run_dir / "config.flags").open("a") as file:
+        file.write('--env_kwargs={"api_key": "<secret>", "entry_point": "json:loads"}\n')
+    anew = f"--flagfile={run_dir}/config.flags", f"--run_dir={tmp_path / 'new'}"
+    for words in [
+        ("eval", f"--run_dir={run_dir}"),
+        ("train", f"--run_dir={run_dir}"),
+        ("train", *anew),
+    ]:
+        assert "standard library" in command(*words, again).stderr
 
 
 def test_a_run_that_stored_its_key_gives_it_up(host_run, tmp_path):

@@ -1,19 +1,24 @@
 """After an edit of the user's code, no old score is the answer, and no work is lost."""
 
+import functools
 import importlib
 import re
 import shutil
 import sys
 from pathlib import Path
 
+import platformdirs
 import pytest
 
 from qiln.configs.fingerprints import is_same_code, source_digest
+from qiln.errors import UsageError
 from qiln.reports.analysis import analyze
 from qiln.runs.checkpoint import Checkpoint
+from qiln.runs.folder import RunFolder
 from tests.support.runs import as_flags, command, tiny, train, train_command
 from tests.support.synthetic_runs import write_run
 from tests.support.training import contents
+from tests.support.user_envs import Steady
 
 pytestmark = pytest.mark.usefixtures("shared_random_play")
 
@@ -83,6 +88,57 @@ def test_an_unfinished_run_goes_on_and_is_scored_by_the_new_code(tmp_path, caplo
     # The old version's higher score does not keep its policy the best.
     for folder, step in [("best", 8), ("best.set_aside", 4)]:
         assert Checkpoint(tmp_path / "run" / folder).record["step"] == step
+
+
+def from_file(path, log):
+    Path(log).write_text(Path(log).read_text() + "Opened.")
+    return Steady(pay=int(Path(path).read_text()))
+
+
+def guess(secret):
+    return Steady(pay=len(secret))
+
+
+def test_an_edited_data_file_is_an_edit_and_a_log_is_none(caplog):
+    keywords = {"path": "pay.txt", "log": "log.txt"}
+    flags = SHOP | {"env": f"{__name__}:from_file", "env_kwargs": keywords}
+    write("log.txt", "")
+    write("pay.txt", "1")
+    assert train("run", **flags).score == train("run", **flags).score == 5
+    write("pay.txt", "2")
+    with pytest.raises(UsageError, match=r"file 'pay\.txt' in --env_kwargs has changed"):
+        train("run", **flags)
+    assert train("other", **flags).score == 10
+    assert len(analyze(["run", "other"]).results) == 2
+    assert train("run", **flags | {"total_steps": 12}).score == 10
+    assert "goes on with it" in caplog.text and Path("run/best.set_aside").exists()
+
+
+def test_a_changed_secret_is_an_edit_that_only_its_owner_can_see(tmp_path, monkeypatch):
+    def play(run_dir, secret, **changes):
+        flags = SHOP | {"env": f"{__name__}:guess", "env_kwargs": {"secret": secret}}
+        train(run_dir, **flags | changes)
+        return RunFolder.at(run_dir).config.input_digests()
+
+    cat = play("run", "cat")
+    with pytest.raises(UsageError, match="secret in --env_kwargs has changed"):
+        play("run", "elephant")
+    assert play("other", "elephant") != cat
+    assert [len(one.runs) for one in analyze(["run", "other"]).results] == [1, 1]
+    play("rotated", "dog", seed=1)
+    report = analyze(["run", "rotated"])
+    assert len(report.results) == 1 and "differ in the secret" in str(report.notes)
+    assert play("other", "cat", ignore_edits=True) == play("other", "cat") == cat
+
+    monkeypatch.setattr(platformdirs, "user_state_path", lambda _: tmp_path / "another user")
+    assert play("run", "cat") == cat
+    assert set(play("theirs", "cat").values()).isdisjoint(cat.values())
+
+
+def test_a_changed_secret_within_an_object_is_an_edit():
+    train("run", **SHOP | {"env": functools.partial(guess, secret="cat")})
+    with pytest.raises(UsageError, match="secret in --env has changed"):
+        train("run", **SHOP | {"env": functools.partial(guess, secret="elephant")})
 
 
 def test_a_run_that_crashed_in_its_last_evaluation_goes_on_after_the_fix():
