@@ -55,4 +55,4 @@ class Decision(NamedTuple):
     situation: Situation
     state: PyTree  # What the exploration keeps during this episode.
     key: Array
-    reward: Array | None = None  # []: what the environment paid for the last action, unscaled
+    reward: Array | float = 0.0  # []: what the environment paid for the last action, unscaled
