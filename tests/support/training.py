@@ -48,6 +48,12 @@ def saved_state(run_dir, step=None):
     }
 
 
+def inherited_state(run_dir, step=None):
+    """The same as `--init_from` passes it on: with the reward scale, but none of its statistics."""
+    state, afresh = saved_state(run_dir, step), ("/mean_square", "/samples")
+    return {name: np.zeros_like(x) if name.endswith(afresh) else x for name, x in state.items()}
+
+
 def assert_same_arrays(found, expected, prefix=""):
     names = [name for name in expected if name.startswith(prefix)]
     assert names and {name for name in found if name.startswith(prefix)} == set(names)

@@ -17,6 +17,7 @@ from tests.support.training import (
     checkpoint_steps,
     contents,
     copy_of,
+    inherited_state,
     saved_state,
 )
 
@@ -108,7 +109,7 @@ def test_config_flags_repeats_the_run_and_gives_any_label_back(fused_run, tmp_pa
 
 def test_init_from_starts_a_new_run_from_the_weights_alone(fused_run, tmp_path):
     train(tmp_path, init_from=fused_run, seed=5, total_steps=8)
-    state, source = saved_state(tmp_path), saved_state(fused_run)
+    state, source = saved_state(tmp_path), inherited_state(fused_run)
     assert_same_arrays(state, source, "policy")
     for name in (name for name in source if name.startswith("policy")):
         np.testing.assert_array_equal(

@@ -14,7 +14,7 @@ from qiln.reports.analysis import analyze
 from qiln.runs.folder import RunFolder
 from qiln.training.init_from import SourceRun
 from tests.support.runs import command, train, train_command
-from tests.support.training import assert_same_arrays, copy_of, saved_state
+from tests.support.training import assert_same_arrays, copy_of, inherited_state, saved_state
 from tests.support.user_envs import Steady
 
 pytestmark = [pytest.mark.usefixtures("shared_random_play"), pytest.mark.slow]
@@ -103,7 +103,9 @@ def test_each_way_to_name_a_checkpoint_gives_its_weights(fused_run, tmp_path):
     ]
     for index, (step, flags) in enumerate(ways):
         train(tmp_path / str(index), total_steps=8, **flags)
-        assert_same_arrays(saved_state(tmp_path / str(index)), saved_state(run_dir, step), "policy")
+        assert_same_arrays(
+            saved_state(tmp_path / str(index)), inherited_state(run_dir, step), "policy"
+        )
 
     assert train(tmp_path / "4", total_steps=16, **flags).metrics[-1]["step"] == 16
     with pytest.raises(qiln.UsageError, match="cannot change --init_from"):
@@ -144,6 +146,7 @@ def inherited(source_flags, folder=None, **given):
 def test_another_agent_keeps_its_algorithm_and_inherits_the_rest():
     flags = {"agent": "dqn", "value_model": "quantiles", "noisy": "false", "hidden_sizes": "7"}
     network = {name: flags[name] for name in ("value_model", "noisy", "hidden_sizes")}
+    network["exact_mean"] = False  # A run that stored no such flag learned no exact mean.
     assert inherited(flags) == inherited(flags, agent="dqn") == network
     assert inherited(flags, agent="rainbow") == {"hidden_sizes": "7"}
     assert inherited(flags | {"value_model": "theirs:Model"}, noisy=True) == {"hidden_sizes": "7"}

@@ -85,7 +85,7 @@ STEADY |= {"exploration": "epsilon_greedy", "epsilon_end": 1, "target_period_upd
 
 
 @pytest.mark.parametrize(
-    "agent", in_ci(["dqn", "c51", "hl_gauss", "qr_dqn", "iqn"], chosen=["dqn", "iqn"])
+    "agent", in_ci(["dqn", "c51", "hl_gauss", "qr_dqn", "iqn"], chosen=["dqn"])
 )
 def test_rare_rewards_count_in_full(tmp_path, agent):
     values = q_values(tmp_path, Bets, agent=agent, **STEADY)
