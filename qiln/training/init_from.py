@@ -95,12 +95,12 @@ class SourceRun:
         if "agent" in request.given and request.run.agent != self.flags.get("agent"):
             names -= (recipe & _ALGORITHM) | {"value_model"}
         flags = {name: x for name, x in self.flags.items() if name in names - request.given.keys()}
-        if "value_model" in flags:  # An older run lacks the flags that it had no choice in.
-            older = {x: known_flags()[x].declaration.in_older_runs for x in _OUTPUTS & names}
-            flags = {name: x for name, x in older.items() if x is not None} | flags
         for name in _OUTPUTS:  # A user's own one is a way to learn, and no part of the network.
             if ":" in (text := as_text(flags.get(name))) or is_placeholder(text):
                 del flags[name]
+        if "value_model" in flags:  # An older run lacks the flags that it had no choice in.
+            older = {x: known_flags()[x].declaration.in_older_runs for x in _OUTPUTS & names}
+            flags = {name: x for name, x in older.items() if x is not None} | flags
         self._refuse_untrusted(flags, request)
         for name in _OWN_MODULES:
             part = request.given[name].value if name in request.given else flags.get(name)

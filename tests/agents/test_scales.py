@@ -145,17 +145,19 @@ def test_the_support_doubles_toward_a_side_that_cuts_returns_off(flags, game, cu
 
 
 @pytest.mark.parametrize("flags", [{}, {"dueling": True}])
-def test_a_wider_support_keeps_the_values_within_an_atom(flags):
+@pytest.mark.parametrize("deviation", [0.1, 2])  # With the second, the old edges have much mass.
+def test_a_wider_support_keeps_the_values_within_an_atom(flags, deviation):
     q = make_q(value_model="categorical", num_atoms=51, **flags)
     means = np.linspace(-0.8, 0.8, 9).reshape(3, 3, 1)
-    logits = -0.5 * ((np.linspace(-1.25, 1.25, 51) - means) / 0.1) ** 2
+    logits = -0.5 * ((np.linspace(-1.25, 1.25, 51) - means) / deviation) ** 2
     streams = {"Dense_0": logits, "Dense_1": logits.mean(1)}
     variables = random_variables(q)
     for name, layer in variables.params["network"]["Critic_0"]["Head_0"].items():
         layer["kernel"] = np.float32(streams[name].reshape(3, -1))
     wider = q.scales.widened(variables, np.float32([-1.25, 3.75]))
-    assert_allclose(q_values(q, variables), means[..., 0], atol=1e-3)
-    assert_allclose(q_values(q, wider), means[..., 0], atol=0.05)
+    expected = jax.nn.softmax(logits) @ np.linspace(-1.25, 1.25, 51)
+    assert_allclose(q_values(q, variables), expected, atol=1e-3)
+    assert_allclose(q_values(q, wider), expected, atol=0.05)
 
 
 @pytest.mark.parametrize("huber_delta", [0.0, 1.0])
