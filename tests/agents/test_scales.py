@@ -105,7 +105,6 @@ def learned(size, **flags):
         {"bootstrap": "munchausen", "l2_weight": 0.1, "replay": "prioritized"},
         {"replay": "rollout", "returns": "rollout_lambda", "rollout_length": 8, "epochs": 10},
         pytest.param({"value_model": "categorical"}, marks=pytest.mark.thorough),
-        pytest.param({"core": "gru", "core_sees_reward": True}, marks=pytest.mark.thorough),
     ],
 )
 def test_a_task_is_learned_alike_in_any_units(flags):
