@@ -113,16 +113,18 @@ def repeats_itself(source: HostSource) -> bool:
         raise UsageError(f"In a random play before training: {error}") from error
 
 
+def random_step(env: DeviceEnv, carry: PyTree, key: Array) -> tuple[PyTree, TimeStep]:
+    """Takes a random allowed action, for `lax.scan`. `carry` holds the state and the mask."""
+    noise = jax.random.uniform(jax.random.fold_in(key, 0), [sum(env.spec.action_sizes)])
+    state, step = env.step(carry[0], random_action(env.spec, carry[1], noise, jnp), key)
+    return (state, step.mask), step
+
+
 def _play_on_device(
     env: DeviceEnv, compiler_options: dict[str, Any] | None
 ) -> tuple[TimeStep, Extremes, int]:
     """Also returns the highest `Fault` of any step, or 0."""
-    spec = env.spec
-
-    def advance(carry: tuple[PyTree, Any], key: Array) -> tuple[tuple[PyTree, Any], TimeStep]:
-        noise = jax.random.uniform(jax.random.fold_in(key, 0), [sum(spec.action_sizes)])
-        state, step = env.step(carry[0], random_action(spec, carry[1], noise, jnp), key)
-        return (state, step.mask), step
+    spec, advance = env.spec, functools.partial(random_step, env)
 
     @functools.partial(jax.jit, compiler_options=compiler_options)
     def play() -> tuple[TimeStep, Extremes, Array]:

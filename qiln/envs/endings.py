@@ -8,11 +8,11 @@ from collections.abc import Generator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from qiln.console import say
 from qiln.envs.base import DeviceEnv, HostSource
+from qiln.envs.checker import random_step
 from qiln.envs.codec import random_action
 from qiln.envs.host.stepper import EnvRaised
 from qiln.types import Array, PyTree
@@ -76,9 +76,8 @@ def _on_host(source: HostSource) -> _Play:
 
 def _on_device(env: DeviceEnv, options: dict[str, Any] | None) -> _Play:
     def advance(carry: PyTree, key: Array) -> tuple[PyTree, Array]:
-        noise = jax.random.uniform(jax.random.fold_in(key, 0), [sum(env.spec.action_sizes)])
-        state, step = env.step(carry[0], random_action(env.spec, carry[1], noise, jnp), key)
-        return (state, step.mask), step.last
+        carry, step = random_step(env, carry, key)
+        return carry, step.last
 
     @functools.partial(jax.jit, compiler_options=options)
     def start() -> PyTree:
